@@ -2,16 +2,17 @@
 
 import argparse
 import re
+import traceback
 from pathlib import Path
 
 import report
 import torch
-from case import Settings
+from case import Result, Settings
 from suites import SUITES
 from tqdm import tqdm
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python bench", description=__doc__)
     parser.add_argument("suites", nargs="*", default=["core"], help=", ".join(SUITES))
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -19,6 +20,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="to spend on each case")
     parser.add_argument("--only", default="", help="a regular expression for the cases' labels")
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled baseline")
+    parser.add_argument("--no-peers", action="store_true", help="leave out other GPU libraries")
+    parser.add_argument("--shrink", action="store_true", help="rehearse on tiny inputs")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--count", type=int, default=100, help="of the sweep's cases")
     parser.add_argument("--json", type=Path)
@@ -28,7 +31,9 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()}: choose from {', '.join(SUITES)}")
 
     torch.set_num_threads(options.threads)
-    settings = Settings(options.device, options.seconds, not options.no_compile)
+    settings = Settings(
+        options.device, options.seconds, not options.no_compile, not options.no_peers
+    )
     groups = [
         group
         for name in options.suites
@@ -37,24 +42,27 @@ def main() -> None:
     for group in groups:
         group.cases = [case for case in group.cases if re.search(options.only, case.label)]
     measured: report.Measured = []
-    with tqdm(
-        total=sum(len(group.cases) for group in groups), leave=False, disable=None
-    ) as progress:
-        for group in filter(lambda group: group.cases, groups):
-            results = []
+    title, case_count = report.describe_machine(options.device), sum(len(x.cases) for x in groups)
+    with tqdm(total=case_count, leave=False, disable=None) as progress:
+        for group in groups:
+            results: list[Result] = []
             for case in group.cases:
                 progress.set_description(case.label)
-                results.append(case.measure(settings))
+                try:
+                    results.append((case.shrink() if options.shrink else case).measure(settings))
+                except Exception:
+                    progress.write(f"FAILED {case.label}\n{traceback.format_exc()}")
+                if options.json:
+                    report.write_json([*measured, (group, results)], title, options.json)
                 progress.update()
-            measured.append((group, results))
-            progress.write(report.format_details(group, results) + "\n")
-    title = report.describe_machine(options.device)
+            if results:
+                measured.append((group, results))
+                progress.write(report.format_details(group, results) + "\n")
     print(f"{title}\n\n{report.format_summary(measured)}")
-    if options.json:
-        report.write_json(measured, title, options.json)
     if options.chart:
         report.write_chart(measured, title, options.chart)
+    return sum(len(results) for _, results in measured) < case_count
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import operator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -35,7 +37,6 @@ def _load_liger() -> dict[str, Function]:
 
     return {
         "softmax T=1": lambda x, dim: functional.liger_softmax(x),
-        # This one overwrites the logits.
         "cross_entropy": lambda x, dim, labels: functional.liger_cross_entropy(x, labels),
         "linear_cross_entropy": functional.liger_fused_linear_cross_entropy,
     }
@@ -64,6 +65,15 @@ def _load_flashinfer() -> dict[str, Function]:
         "sample softcap": sample_top_k_top_p,
         "verify_draft_tokens": verify_draft_tokens,
     }
+
+
+def build_flashinfer() -> None:
+    """Compile its two modules at once. They take minutes, and would compile on their first call."""
+    if importlib.util.find_spec("flashinfer"):
+        from flashinfer import sampling, topk
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(operator.call, [sampling.get_sampling_module, topk.get_topk_module]))
 
 
 def _load_cut_cross_entropy() -> dict[str, Function]:

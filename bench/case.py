@@ -2,15 +2,15 @@
 
 import contextlib
 import ctypes
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import inputs
 import torch
+from baselines import find_gpu_baselines
 from memory import peak_bytes
 from timing import CALLS_PER_GRAPH, Call, capture_cuda_graph, time_interleaved
 from torch import Tensor
-from tuning import override_tuning
 from workloads import WORKLOADS, Function, Workload
 
 from torchext._library import _CPU_BACKEND
@@ -21,6 +21,7 @@ class Settings:
     device: str = "cpu"
     seconds: float = 1.0
     has_compiled_baseline: bool = True
+    has_peer_baselines: bool = True
 
 
 @dataclass
@@ -42,12 +43,31 @@ def make_step(function: Function, arguments: tuple[Any, ...], backward: bool) ->
         return lambda: function(*detached)
     leaves = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
     results = function(*arguments)
-    grad_output = (
-        torch.rand_like(results)
-        if isinstance(results, Tensor)
-        else list(map(torch.rand_like, results))
-    )
+    # As in `loss.backward()`, a scalar's gradient is 1, for which Liger-Kernel saves a pass.
+    grad_output = [
+        torch.rand_like(x) if x.dim() else torch.ones_like(x)
+        for x in ([results] if isinstance(results, Tensor) else results)
+    ]
     return lambda: torch.autograd.grad(function(*arguments), leaves, grad_output, allow_unused=True)
+
+
+def make_peer_steps(
+    workload: str, arguments: tuple[Any, ...], backward: bool, settings: Settings
+) -> dict[str, Call]:
+    """Return the step of each installed GPU library that can run the workload."""
+    if settings.device != "cuda" or not settings.has_peer_baselines:
+        return {}
+    steps = {}
+    for name, function in find_gpu_baselines(workload).items():
+        # Liger-Kernel overwrites the logits.
+        input = arguments[0].detach().clone().requires_grad_()
+        try:
+            step = make_step(function, (input, *arguments[1:]), backward)
+            step()
+            steps[name] = step
+        except Exception as error:
+            print(f"FAILED {name} on {workload} {list(input.shape)}: {error!r}")
+    return steps
 
 
 def compile_function(function: Function) -> Function:
@@ -76,6 +96,9 @@ class Case:
         name = self.workload + " +backward" * self.backward
         return " ".join([name, "x".join(map(str, self.shape)), *unusual, *threads])
 
+    def shrink(self) -> Self:
+        return replace(self, shape=(min(self.shape[0], 2), *self.shape[1:]))
+
     def measure(self, settings: Settings) -> Result:
         torch.manual_seed(0)
         torch.compiler.reset()
@@ -97,19 +120,19 @@ class Case:
                 **unranked_baselines,
             }
             calls = {name: make_step(f, arguments, self.backward) for name, f in functions.items()}
+            peers = make_peer_steps(self.workload, arguments, self.backward, settings)
+            calls |= peers
             calls["floor"] = _make_memory_bound_call(x, *workload.traffic[self.backward])
             if settings.device == "cpu":
                 calls["exponentials"] = _make_exponential_call(x, workload.exponential_count)
-            if settings.device == "cuda" and not self.eager_only:
-                calls["general"] = _use_general_kernels(calls["torchext"])
             call_count = 1
-            if self.interface == "graph":
+            if self.interface == "graph" and settings.device == "cuda":
                 calls = {name: capture_cuda_graph(call) for name, call in calls.items()}
                 call_count = CALLS_PER_GRAPH
             seconds = time_interleaved(calls, settings.seconds, settings.device)
             seconds["floor"] = max(seconds["floor"], seconds.pop("exponentials", 0))
             result = Result(
-                self.label, {k: v / call_count for k, v in seconds.items()}, list(baselines)
+                self.label, {k: v / call_count for k, v in seconds.items()}, [*baselines, *peers]
             )
         if self.backward and self.interface == "function":
             for name in "torchext", "eager":
@@ -125,10 +148,6 @@ class Case:
             if self.interface == "compiled"
             else workload.implementation
         )
-
-
-def _use_general_kernels(call: Call) -> Call:
-    return override_tuning(max_contiguous_class_count=0)(call)
 
 
 def _make_exponential_call(x: Tensor, exponentials_per_element: int) -> Call:

@@ -1,15 +1,15 @@
 """A linear layer fused with its loss, forward and backward."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
-from case import Result, Settings, compile_function, make_step
+from case import Result, Settings, compile_function, make_peer_steps, make_step
 from memory import peak_bytes
 from timing import Call, time_interleaved
 from torch import Tensor
-from workloads import Function
 
 import torchext
 
@@ -70,12 +70,14 @@ class LinearCase:
     classes: int
     dtype: torch.dtype = torch.float32
     name: str = "linear_cross_entropy"
-    extra_baselines: dict[str, Function] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{self.name} +backward {self.tokens}x{self.hidden}x{self.classes} {dtype}"
+
+    def shrink(self) -> Self:
+        return replace(self, tokens=16, hidden=8)
 
     def measure(self, settings: Settings) -> Result:
         is_divergence, function = self.name.endswith("div"), getattr(torchext, self.name)
@@ -83,7 +85,7 @@ class LinearCase:
             x, weight = (tensor.requires_grad_() for tensor in self._make_layer())
             labels, uniform = torch.randint(self.classes, (self.tokens,)), torch.rand(self.tokens)
             arguments = x, weight, *(self._make_layer() if is_divergence else [labels])
-        baselines = {"eager": UNFUSED[self.name]} | self.extra_baselines
+        baselines = {"eager": UNFUSED[self.name]}
         if settings.has_compiled_baseline:
             baselines["compiled"] = compile_function(UNFUSED[self.name])
         variants = {}
@@ -93,6 +95,8 @@ class LinearCase:
                 baselines["chunked"] = _compute_chunked
         functions = {"torchext": function, **variants, **baselines}
         calls = {name: make_step(f, arguments, True) for name, f in functions.items()}
+        peers = make_peer_steps(self.name, arguments, True, settings)
+        calls |= peers
         for name, fraction in IGNORED_FRACTIONS.items():
             is_valid = uniform > uniform.quantile(fraction)
             skipping = partial(function, skip_ignored_rows=True)
@@ -109,7 +113,7 @@ class LinearCase:
         }
         calls["floor"] = _make_matmuls(x, weight, 1 + is_divergence)
         seconds = time_interleaved(calls, settings.seconds, settings.device, min_round_count=3)
-        return Result(self.label, seconds, list(baselines), memory)
+        return Result(self.label, seconds, [*baselines, *peers], memory)
 
     def _make_layer(self) -> tuple[Tensor, Tensor]:
         weight = torch.randn(self.classes, self.hidden, dtype=self.dtype) * 0.05

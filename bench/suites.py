@@ -270,29 +270,29 @@ def sweep(seed: int, count: int) -> Iterator[Group]:
     )
 
 
-def _make_gpu_case(workload: str, shape: tuple[int, ...], *arguments: Any, **options: Any) -> Case:
-    # Liger's softmax holds a row in one block.
-    is_too_long = workload == "softmax T=1" and shape[1] > 65536
-    extra_baselines = {} if is_too_long else baselines.find_gpu_baselines(workload)
-    return Case(workload, shape, *arguments, extra_baselines=extra_baselines, **options)
-
-
 def _make_large_cases(
     workload: str, backward: bool, class_counts: dict[Any, list[int]]
 ) -> list[Case]:
     return [
-        _make_gpu_case(workload, (2**29 // dtype.itemsize // count, count), dtype, backward)
+        Case(workload, (2**29 // dtype.itemsize // count, count), dtype, backward)
         for dtype, counts in class_counts.items()
         for count in counts
     ]
 
 
-def gpu_large() -> Iterator[Group]:
-    """512 MiB of logits. The floor copies as many bytes as the operator must move."""
+def gpu_targets() -> Iterator[Group]:
+    """The floor of 512 MiB of logits copies as many bytes as the operator must move."""
     class_counts = {BF16: [128, 1000, 8192, 50257, 128256, 262144], torch.float32: [1000, 50257]}
     for workload, backward in product(["softmax T=1", "cross_entropy"], [False, True]):
         name = workload + " +backward" * backward
         yield Group(name, _make_large_cases(workload, backward, class_counts), worst_goal=1)
+    for workload, shape in (
+        ("sample top-k top-p", (128256,)),
+        ("verify_draft_tokens", (5, 128256)),
+    ):
+        cases = [Case(workload, (count, *shape), interface="graph") for count in (1, 32, 256)]
+        yield Group(f"{workload}, in a graph", cases, worst_goal=2)
+    yield Group("linear_cross_entropy", [LinearCase(8192, 4096, 128256, BF16)], worst_goal=1)
 
 
 def gpu_options() -> Iterator[Group]:
@@ -314,7 +314,7 @@ def gpu_small() -> Iterator[Group]:
     for workload in "softmax", "cross_entropy", "multinomial", "sample top-k top-p", "sample top-p":
         row_counts = [1, 8, 32] + [256] * (not WORKLOADS[workload].compiles)
         cases = [
-            _make_gpu_case(workload, (count, 128256), interface="graph") for count in row_counts
+            Case(workload, (count, 128256), interface="graph") for count in row_counts
         ]
         yield Group(f"{workload}, in a graph", cases, worst_goal=2)
     grid = product(["softmax", "cross_entropy"], [False, True])
@@ -326,7 +326,7 @@ def gpu_small() -> Iterator[Group]:
 
 
 def gpu_serving() -> Iterator[Group]:
-    yield from _make_serving_groups(partial(_make_gpu_case, interface="graph"), 2)
+    yield from _make_serving_groups(partial(Case, interface="graph"), 2)
 
 
 def gpu_decoding() -> Iterator[Group]:
@@ -334,11 +334,7 @@ def gpu_decoding() -> Iterator[Group]:
 
 
 def gpu_head() -> Iterator[Group]:
-    extra_baselines = baselines.find_gpu_baselines("linear_cross_entropy")
-    cases = [
-        LinearCase(row_count, 4096, 131072, BF16, extra_baselines=extra_baselines)
-        for row_count in (2048, 8192, 16384)
-    ]
+    cases = [LinearCase(row_count, 4096, 131072, BF16) for row_count in (2048, 16384)]
     cases += [LinearCase(8192, 4096, 131072, BF16, name) for name in list(UNFUSED)[1:]]
     yield Group("fused head", cases, worst_goal=1)
 
@@ -358,7 +354,7 @@ SUITES: dict[str, Callable[..., Iterator[Group]]] = {
         onnx,
         scaling,
         sweep,
-        gpu_large,
+        gpu_targets,
         gpu_options,
         gpu_short,
         gpu_small,
