@@ -119,7 +119,7 @@ def main() -> int:
     stages = make_stages(options.cpu_only, output_directory)
     stages["versions"] = Stage([sys.executable, "-m", "torchext"], 60)
     statuses, background_processes = [], []
-    for name in "versions", *(x for name in options.names for x in RUNS.get(name, [name])):
+    for name in "versions", *(x for choice in options.names for x in RUNS.get(choice, [choice])):
         stage = stages[name]
         background_processes += [
             start_command(command, 270, output_directory / "background.log")

@@ -313,9 +313,7 @@ def gpu_short() -> Iterator[Group]:
 def gpu_small() -> Iterator[Group]:
     for workload in "softmax", "cross_entropy", "multinomial", "sample top-k top-p", "sample top-p":
         row_counts = [1, 8, 32] + [256] * (not WORKLOADS[workload].compiles)
-        cases = [
-            Case(workload, (count, 128256), interface="graph") for count in row_counts
-        ]
+        cases = [Case(workload, (count, 128256), interface="graph") for count in row_counts]
         yield Group(f"{workload}, in a graph", cases, worst_goal=2)
     grid = product(["softmax", "cross_entropy"], [False, True])
     cases = [

@@ -33,7 +33,7 @@ SWEEPS: dict[str, tuple[list[Pass], dict[str, list[int]]]] = {
     "reduce": (
         make_large_passes("cross_entropy") + make_decoding_passes("cross_entropy"),
         {
-            "reduce_bytes_per_thread": [128, 256, 512, 1024],
+            "reduce_bytes_per_thread": [128, 256, 384, 512, 1024],
             "reduce_block_size": [128, 256, 512],
             "max_cluster_size": [1, 8],
         },

@@ -8,9 +8,9 @@
 
 namespace torchext {
 
-template <class Vector, int kMaxCountValue, int kSumCount, bool kHasArgmax = false>
+template <class Vector, int kMaxCountValue, int kSumCountValue, bool kHasArgmax = false>
 struct ReductionState {
-  static constexpr int kMaxCount = kMaxCountValue;
+  static constexpr int kMaxCount = kMaxCountValue, kSumCount = kSumCountValue;
 
   Array<Vector, kMaxCount> maxima;
   Array<Vector, kSumCount> sums;

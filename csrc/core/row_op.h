@@ -75,6 +75,8 @@ struct RowOpBase : RowParams {
   static constexpr bool kHasTypedKernels = false;
 
   TORCHEXT_INLINE bool needs_map_sums() const { return false; }
+  // False promises that this call uses only a State's first maximum and first sum.
+  TORCHEXT_INLINE bool needs_full_state() const { return true; }
   // `input` is read at the labels and nowhere else.
   TORCHEXT_INLINE bool reads_labels_only() const { return false; }
   TORCHEXT_INLINE void load_tile(auto&, const auto&) const {}

@@ -4,24 +4,12 @@
 // Every warp-level call names the full warp, so all 32 threads must reach it together.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <algorithm>
-#include <bit>
-#include <map>
-#include <mutex>
-#include <stdexcept>
-#include <string>
-
-#include "backend.h"
 #include "core/dtype.h"
-#include "cuda/launch_shape.h"
+#include "cuda/runtime.h"
 
 #define TORCHEXT_DEVICE __device__ __forceinline__
 
 namespace torchext {
-
-inline constexpr char kDispatchKey[] = "CUDA";
 
 TORCHEXT_DEVICE int get_thread_index() { return threadIdx.x; }
 TORCHEXT_DEVICE int get_block_size() { return blockDim.x; }
@@ -96,21 +84,25 @@ TORCHEXT_INLINE void store_words(void* destination, Words<N> words) {
 }
 
 // Starts a copy from global to shared memory that occupies no register. The calling thread may read
-// the destination once wait_for_copies has covered the copy's group.
+// the destination once wait_for_copies has covered the copy's group. The condition is a predicate,
+// because a branch around each copy would cost more instructions than the copy.
 template <int kBytes>
-TORCHEXT_DEVICE void copy_async(void* destination, const void* source) {
+TORCHEXT_DEVICE void copy_async(void* destination, const void* source, bool condition = true) {
 #if __CUDA_ARCH__ >= 800
   const uint32_t address = __cvta_generic_to_shared(destination);
+#define TORCHEXT_COPY_ASYNC(cache_level)                                        \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." cache_level \
+               ".shared.global [%0], [%1], %2; }" ::"r"(address),               \
+               "l"(source), "n"(kBytes), "r"(int(condition))                    \
+               : "memory")
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source)
-                 : "memory");
+    TORCHEXT_COPY_ASYNC("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source),
-                 "n"(kBytes)
-                 : "memory");
+    TORCHEXT_COPY_ASYNC("ca");
   }
+#undef TORCHEXT_COPY_ASYNC
 #else
-  store_words(destination, load_words<kBytes / 4>(source));
+  if (condition) store_words(destination, load_words<kBytes / 4>(source));
 #endif
 }
 
@@ -138,6 +130,16 @@ TORCHEXT_INLINE int64_t prevent_hoisting(int64_t value) {
   return value;
 }
 
+// Makes the optimizer keep a global address, instead of deriving it again for each access.
+template <class T>
+TORCHEXT_INLINE T* keep_in_register(T* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 // The index of the lowest set bit, or -1.
 TORCHEXT_INLINE int find_first_set(uint32_t bits) {
 #ifdef __CUDA_ARCH__
@@ -145,6 +147,14 @@ TORCHEXT_INLINE int find_first_set(uint32_t bits) {
 #else
   return __builtin_ffs(bits) - 1;
 #endif
+}
+
+// The larger of each half of two pairs of a 16-bit type. As in fmax, a number wins over NaN.
+template <class T>
+TORCHEXT_INLINE uint32_t max_pair(uint32_t a, uint32_t b) {
+  using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+  const Pair pair = __hmax2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
+  return reinterpret_cast<const uint32_t&>(pair);
 }
 
 // Rounds two floats to a 16-bit type with one instruction.
@@ -157,89 +167,6 @@ TORCHEXT_INLINE uint32_t round_pair(float low, float high) {
     const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
     return reinterpret_cast<const uint32_t&>(pair);
   }
-}
-
-inline void check_cuda_status(cudaError_t status) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
-}
-
-// __grid_constant__ lets references into the parameter stay in constant memory.
-template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kMaxBlockSize, Kernel::kMinBlockCount)
-    run_kernel(const __grid_constant__ Kernel kernel) {
-  extern __shared__ __align__(16) char shared_memory[];
-  kernel(shared_memory);
-}
-
-// Setting the device again would replace a context that the caller chose, such as a green one.
-inline void select_device(int device_index) {
-  int current_index = 0;
-  check_cuda_status(cudaGetDevice(&current_index));
-  if (current_index != device_index) check_cuda_status(cudaSetDevice(device_index));
-}
-
-template <class Kernel>
-void allow_shared_bytes(int byte_count) {
-  check_cuda_status(cudaFuncSetAttribute(run_kernel<Kernel>,
-                                         cudaFuncAttributeMaxDynamicSharedMemorySize, byte_count));
-}
-
-struct EmptyKernel {
-  static constexpr int kMaxBlockSize = 512, kMinBlockCount = 1;
-  TORCHEXT_DEVICE void operator()(char*) const {}
-};
-
-inline DeviceInfo query_device(int device_index) {
-  select_device(device_index);
-  DeviceInfo info{};
-  check_cuda_status(cudaDeviceGetAttribute(&info.multiprocessor_count,
-                                           cudaDevAttrMultiProcessorCount, device_index));
-  check_cuda_status(cudaDeviceGetAttribute(&info.max_shared_bytes,
-                                           cudaDevAttrMaxSharedMemoryPerBlockOptin, device_index));
-  // A new GPU may be running code that was compiled for an old one.
-  cudaFuncAttributes attributes;
-  check_cuda_status(cudaFuncGetAttributes(&attributes, run_kernel<EmptyKernel>));
-  info.max_cluster_size = 1;
-  if (attributes.ptxVersion < 90) return info;
-
-  // A small partition of a GPU has smaller clusters. This requests blocks that fill a
-  // multiprocessor.
-  allow_shared_bytes<EmptyKernel>(info.max_shared_bytes);
-  const cudaLaunchConfig_t config{dim3(kMaxClusterSize), dim3(EmptyKernel::kMaxBlockSize),
-                                  size_t(info.max_shared_bytes)};
-  int cluster_size = 1;
-  check_cuda_status(
-      cudaOccupancyMaxPotentialClusterSize(&cluster_size, run_kernel<EmptyKernel>, &config));
-  info.max_cluster_size = std::bit_floor(unsigned(std::clamp(cluster_size, 1, kMaxClusterSize)));
-  return info;
-}
-
-inline DeviceInfo get_device_info(const DeviceContext& context) {
-  static std::mutex mutex;
-  static std::map<int, DeviceInfo> cache;
-  const std::lock_guard lock(mutex);
-  const int index = context.get_device_index();
-  if (!cache.contains(index)) cache[index] = query_device(index);
-  return cache[index];
-}
-
-template <class Kernel>
-void launch_kernel(const Kernel& kernel, const LaunchShape& shape, const DeviceContext& context) {
-  select_device(context.get_device_index());
-  // Always the device's limit, so that concurrent callers cannot lower it for each other.
-  if (shape.shared_bytes > kDefaultMaxSharedBytes)
-    allow_shared_bytes<Kernel>(get_device_info(context).max_shared_bytes);
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(shape.cluster_size), 1, 1};
-  const cudaLaunchConfig_t config{
-      dim3(shape.block_count),
-      dim3(shape.block_size),
-      size_t(shape.shared_bytes),
-      static_cast<cudaStream_t>(get_current_stream(context.get_device_index())),
-      &cluster,
-      shape.cluster_size > 1};
-  check_cuda_status(cudaLaunchKernelEx(&config, run_kernel<Kernel>, kernel));
 }
 
 }  // namespace torchext

@@ -47,60 +47,58 @@ struct CachedSampleKernel {
                       config.weight_exponent, row.cluster, row.get_storage().select);
     if (row.cluster.get_thread_rank() == 0 && row.get_replica_index() == 0)
       params.store_threshold(coordinates, threshold);
-    if (params.sample_count == 0 || !(abs(exp_weights.row_max) < infinity<float>())) {
-      store_samples(row, params.invalid_index);
-      return row.cluster.sync();  // A block may not exit while others read its candidates.
+    const ThresholdedExpWeights<float, int> weights{exp_weights, threshold.value,
+                                                    int(threshold.tie_end_index)};
+    const bool can_sample = params.sample_count > 0 && abs(exp_weights.row_max) < infinity<float>();
+    if (!can_sample) row.cluster.sync();  // A block may not exit while others read its candidates.
+
+    // After a draft token is rejected, the row has its residuals instead of its logits.
+    bool has_residuals = false;
+    const auto get_weight = to_fixed_point<float>(
+        [&](float x, int class_index) {
+          return has_residuals ? maximum(x, 0.0f) : weights(x, class_index);  // Padding is -inf.
+        },
+        config.weight_exponent);
+    const DraftToken& token = arguments.draft_token;
+    bool is_accepted = false;
+    TORCHEXT_UNROLL_BY(1)
+    while (can_sample) {
+      row.sum_segment_weights(get_weight, thread_max < threshold.value);
+      const uint64_t total = row.scan_segments();
+      if (has_residuals || !token.has_prob()) break;
+      const uint64_t weight = get_weight(arguments.draft_logit, int(token.class_index));
+      is_accepted = token.is_accepted(double(weight), double(total), arguments.random);
+      if (is_accepted) break;
+      compute_residuals(row, weights, float(total) / get_weight.unit);
+      has_residuals = prevent_hoisting(true);
     }
 
-    const auto get_weight =
-        to_fixed_point<float>(ThresholdedExpWeights<float, int>{exp_weights, threshold.value,
-                                                                int(threshold.tie_end_index)},
-                              config.weight_exponent);
-    const bool has_zero_weight = thread_max < threshold.value;
-    row.sum_segment_weights(get_weight, has_zero_weight);
-    const uint64_t total = row.scan_segments();
-    const DraftToken& token = arguments.draft_token;
-    if (!token.has_prob()) return draw_samples(row, get_weight);
-    const uint64_t weight = get_weight(arguments.draft_logit, int(token.class_index));
-    if (token.is_accepted(double(weight), double(total), arguments.random))
-      return store_samples(row, token.class_index);
+    row.for_each_sample(params.sample_count, [&](int64_t sample_index) {
+      // One block stores each sample.
+      int64_t sample = can_sample ? token.class_index : params.invalid_index;
+      bool is_writer = row.cluster.get_thread_rank() < get_block_size();
+      if (can_sample && !is_accepted) {
+        is_writer = false;
+        row.search(arguments.random.get_uniform(sample_index), get_weight,
+                   [&](int class_index, float) { sample = class_index, is_writer = true; });
+      }
+      if (is_writer) params.store_sample(coordinates, sample_index, sample);
+    });
+  }
 
+  TORCHEXT_DEVICE void compute_residuals(const CachedRow& row,
+                                         const ThresholdedExpWeights<float, int>& weights,
+                                         float total_weight) const {
     const TensorRef& probs = params.draft.probs;
+    const int64_t row_offset = probs.get_offset(row.get_storage().arguments.coordinates);
     dispatch_storage<AnyFloating>(probs.dtype, [&]<class StorageType>(StorageType) {
-      const StorageType* row_probs = probs.get_pointer<StorageType>(probs.get_offset(coordinates));
+      const StorageType* row_probs = probs.get_pointer<StorageType>(row_offset);
       row.transform(
           int(params.class_count),
           [&](int class_index) { return row_probs[class_index * probs.class_stride]; },
-          [&, total_weight = float(total) / get_weight.unit](float x, StorageType prob,
-                                                             int class_index) {
-            return compute_residual(get_weight.weights(x, class_index), total_weight,
-                                    convert<float>(prob));
+          [&](float x, StorageType prob, int class_index) {
+            return compute_residual(weights(x, class_index), total_weight, convert<float>(prob));
           });
-    });
-    // The padding is still -inf.
-    const auto get_residual = to_fixed_point<float>([](float x, int) { return maximum(x, 0.0f); },
-                                                    config.weight_exponent);
-    row.sum_segment_weights(get_residual, has_zero_weight);
-    row.scan_segments();
-    draw_samples(row, get_residual);
-  }
-
-  template <class Weight>
-  TORCHEXT_DEVICE void draw_samples(const CachedRow& row, Weight get_weight) const {
-    const auto& arguments = row.get_storage().arguments;
-    row.for_each_sample(params.sample_count, [&](int64_t sample_index) {
-      row.search(arguments.random.get_uniform(sample_index), get_weight,
-                 [&](int class_index, float) {
-                   params.store_sample(arguments.coordinates, sample_index, class_index);
-                 });
-    });
-  }
-
-  // Sets every sample of the row.
-  TORCHEXT_DEVICE void store_samples(const CachedRow& row, int64_t class_index) const {
-    if (row.cluster.get_thread_rank() >= get_block_size()) return;
-    row.for_each_sample(params.sample_count, [&](int64_t sample_index) {
-      params.store_sample(row.get_storage().arguments.coordinates, sample_index, class_index);
     });
   }
 };

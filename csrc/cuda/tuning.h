@@ -8,10 +8,12 @@ namespace torchext {
 
 // clang-format off
 #define TORCHEXT_TUNING(X)                                                                         \
+  /* 0 selects the variants with options throughout. */                                            \
+  X(uses_typed_variants, 1)                                                                        \
   /* Contiguous rows. Bytes of staged input for each thread, by the operator's passes. */          \
-  X(reduce_bytes_per_thread, 256)                                                                  \
+  X(reduce_bytes_per_thread, 384)                                                                  \
   X(map_bytes_per_thread, 128)                                                                     \
-  X(cached_bytes_per_thread, 128)                                                                  \
+  X(cached_bytes_per_thread, 256)                                                                  \
   /* A row is spread over more blocks once a block would exceed this size. */                      \
   X(reduce_block_size, 256)                                                                        \
   X(map_block_size, 256)                                                                           \

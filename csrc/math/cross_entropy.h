@@ -48,6 +48,8 @@ struct CrossEntropyParams : LossParams {
     visit(loss_factor, Dtype::kFloat32);
   }
 
+  TORCHEXT_INLINE bool needs_full_state() const { return targets.is_dense(); }
+
   // The tile must have the capped logits.
   template <class Tile, class Vector>
   TORCHEXT_INLINE CrossEntropyState<Vector> reduce_logits(Tile& tile,

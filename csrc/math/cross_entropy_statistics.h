@@ -22,6 +22,10 @@ struct WithRowStatistics : Params {
     Vector sum_exp, target_weight_sum, target_dot_logits, exp_dot_logits;
   };
 
+  TORCHEXT_INLINE bool needs_full_state() const {
+    return Params::needs_full_state() || argmax.is_present();
+  }
+
   // The tile must have the capped logits.
   template <class Tile, class Vector>
   TORCHEXT_INLINE State<Vector> reduce_with_statistics(Tile& tile,

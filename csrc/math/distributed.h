@@ -11,6 +11,8 @@ struct VocabParallelParams : WithRowStatistics<CrossEntropy> {
 
   PerRowRef label_logit;  // For each label, after softcap.
 
+  TORCHEXT_INLINE bool needs_full_state() const { return true; }
+
   // A row is valid if any of its labels is.
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
   TORCHEXT_INLINE Row<Vector> load_row_values(Accessor& accessor) const {

@@ -61,6 +61,8 @@ struct LogProb : LogProbParams {
     Vector row_max, sum_exp, exp_dot_logits;
   };
 
+  TORCHEXT_INLINE bool needs_full_state() const { return has_entropy; }
+
   TORCHEXT_INLINE auto get_tile_operands() const {
     return list_operands(input, threshold.tie_end_index);
   }

@@ -1,13 +1,11 @@
 """What nvcc made of the typed kernels for an H100. This needs a build for sm_90, but no GPU."""
 
-import functools
-import importlib.util
-import os
 import re
-import subprocess
-from pathlib import Path
 
+import cuda_emulator
 import pytest
+import torch
+from helpers.machine_code import count_issued_instructions, disassemble, find_kernels
 
 import torchext
 from torchext._library import CUDA_ARCHITECTURES
@@ -30,28 +28,6 @@ OPERATORS = {
 }
 
 
-def run_cuobjdump(*arguments):
-    # Triton, which comes with a CUDA build of torch, has cuobjdump and nvdisasm.
-    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
-    library = Path(torchext.__file__).with_name("_cuda.so")
-    command = ["cuobjdump", "-arch", "sm_90", *arguments, library]
-    environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True).stdout
-
-
-@functools.cache
-def find_typed_kernels():
-    """Return each kernel's symbol and resource usage, by the kernel's type."""
-    usage = dict(re.findall(r"Function (\w+):\s+(.*)", run_cuobjdump("-res-usage")))
-    names = subprocess.check_output(["c++filt", *usage], text=True)
-    pattern = r"run_kernel<(.*?) ?>\("
-    return {
-        re.sub(r"\w+::", "", match[1]): (symbol, usage[symbol])
-        for symbol, name in zip(usage, names.splitlines(), strict=True)
-        if (match := re.search(pattern, name))
-    }
-
-
 def get_kernel_names(operator):
     return [
         f"{kernel}<{operator}, {dtype}, false>"
@@ -63,7 +39,7 @@ def get_kernel_names(operator):
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_at_most_64_registers_and_no_spills(operator):
     for name in get_kernel_names(operator):
-        usage = dict(re.findall(r"(\w+):(\d+)", find_typed_kernels()[name][1]))
+        usage = dict(re.findall(r"(\w+):(\d+)", find_kernels()[name].resource_usage))
         assert int(usage["REG"]) <= 64, name
         assert usage["STACK"] == "0", name
 
@@ -71,12 +47,45 @@ def test_at_most_64_registers_and_no_spills(operator):
 @pytest.mark.slow
 def test_accesses_are_128_bits_wide():
     writes_row = {
-        find_typed_kernels()[name][0]: has_output
+        name: has_output
         for operator, has_output in OPERATORS.items()
         for name in get_kernel_names(operator)
     }
-    listing = run_cuobjdump("-sass", "-fun", ",".join(writes_row))
-    code = dict(part.split(maxsplit=1) for part in listing.split("Function :")[1:])
-    for symbol, has_output in writes_row.items():
-        assert re.search(r"LDGSTS\S*\.128", code[symbol]), symbol
-        assert bool(re.search(r"\bSTG\S*\.128", code[symbol])) == has_output, symbol
+    for name, code in disassemble(writes_row).items():
+        assert any(re.search(r"LDGSTS\S*\.128", x) for x in code), name
+        assert any(re.search(r"\bSTG\S*\.128", x) for x in code) == writes_row[name], name
+
+
+def compute_linear_loss(x, labels):
+    weight = x.T.contiguous().requires_grad_()
+    return torchext.linear_cross_entropy(
+        torch.eye(len(x), dtype=x.dtype), weight, labels, chunk_size=1
+    )
+
+
+# A call that launches each functor, its loops over a row, and its instructions for each element.
+# An H200 at copy bandwidth can issue 13.8 for one pass over bfloat16 logits, and 27.6 for two.
+INSTRUCTION_BUDGETS = {
+    "CrossEntropy": (torchext.cross_entropy, 1, 12),
+    "LogProb": (torchext.log_prob, 1, 12),
+    "CrossEntropyWithGradient": (compute_linear_loss, 2, 25),
+    "Softmax<false>": (lambda x, labels: torchext.softmax(x), 2, 20),
+}
+
+
+@pytest.mark.backends("emulator")
+@pytest.mark.parametrize("operator", INSTRUCTION_BUDGETS)
+def test_instructions_for_each_element(device, operator):
+    call, loop_count, budget = INSTRUCTION_BUDGETS[operator]
+    name, class_count = f"ContiguousKernel<{operator}, BFloat16, false>", 128256
+    cuda_emulator.pop_launch_log()
+    call(torch.zeros(2, class_count, dtype=torch.bfloat16), torch.tensor([0, 1]))
+    thread_count = next(x.group_size for x in cuda_emulator.pop_launch_log() if x.name == name)
+    per_element, per_thread = count_issued_instructions(disassemble([name])[name], loop_count)
+    assert 5 * loop_count < per_element + per_thread * thread_count / class_count <= budget
+
+
+def test_sampler_has_each_step_once():
+    """A call takes microseconds, so fetching its instructions is a large part of it."""
+    (code,) = disassemble(["CachedSampleKernel"]).values()
+    assert len(code) <= 8600

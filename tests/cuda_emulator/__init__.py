@@ -12,6 +12,7 @@ import torch
 from helpers.builds import build_emulator
 
 import torchext.distributed  # noqa: F401  Defines the last operators.
+from torchext._library import _make_direct_call
 
 # Multiprocessors, bytes of shared memory for a block, and the largest cluster.
 GPUS = {
@@ -44,18 +45,25 @@ def select_gpu(name):
     load_library().set_device_info(*GPUS[name])
 
 
+@functools.cache
+def _find_direct_calls():
+    """Return each operator that the emulator implements, with its replacement `direct_calls`."""
+    library, direct_calls = load_library(), {}
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
+        namespace, _, name = name.partition("::")
+        if namespace == "torchext":
+            op = getattr(torch.ops.torchext, name).default
+            direct_calls[op] = op.direct_calls[0] and _make_direct_call(library, name), None
+    return direct_calls
+
+
 @contextlib.contextmanager
 def use_emulator():
     select_gpu("H100")
     key = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
-    with (
-        torch.library._scoped_library("torchext", "IMPL") as redirects,
-        mock.patch("torchext._autograd.is_dispatcher_observed", lambda: True),
-    ):
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
-            if name.startswith("torchext::"):
-                op = getattr(torch.ops.torchext, name.removeprefix("torchext::")).default
-                redirects.impl(
-                    op, functools.partial(op.redispatch, key), "CPU", allow_override=True
-                )
+    with contextlib.ExitStack() as cleanup:
+        redirects = cleanup.enter_context(torch.library._scoped_library("torchext", "IMPL"))
+        for op, direct_calls in _find_direct_calls().items():
+            redirects.impl(op, functools.partial(op.redispatch, key), "CPU", allow_override=True)
+            cleanup.enter_context(mock.patch.object(op, "direct_calls", direct_calls))
         yield

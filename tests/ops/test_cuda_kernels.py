@@ -1,5 +1,7 @@
 """The CUDA kernels on each side of the thresholds in csrc/cuda/tuning.h."""
 
+import contextlib
+
 import cuda_emulator
 import pytest
 import torch
@@ -42,7 +44,7 @@ KERNEL_CASES = {
         "float, false",
         {"group_size": 4},
     ),
-    "warp": (lambda: torch.randn(3, 2048).half(), "Contiguous", "Half, false", {"group_size": 32}),
+    "warp": (lambda: torch.randn(3, 4096).half(), "Contiguous", "Half, false", {"group_size": 32}),
     "block": (lambda: torch.randn(3, 4099), "Contiguous", "float, false", {"cluster_size": 1}),
     "cluster": (lambda: torch.randn(2, 128256), "Contiguous", "float, false", {"cluster_size": 8}),
     "sliced": (
@@ -237,6 +239,43 @@ for _ in range(3):
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(x, labels))
 """)
     assert result.returncode == 0, result.stderr
+
+
+@contextlib.contextmanager
+def use_green_context_stream(multiprocessor_count):
+    """Its multiprocessors need not belong to one cluster."""
+    from cuda.bindings import driver
+
+    def call(function, *arguments):
+        status, *results = function(*arguments)
+        assert status == driver.CUresult.CUDA_SUCCESS, function
+        return results[0] if results else None
+
+    device = call(driver.cuDeviceGet, torch.cuda.current_device())
+    resource_type = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    resource = call(driver.cuDeviceGetDevResource, device, resource_type)
+    flags = driver.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+    groups = call(driver.cuDevSmResourceSplitByCount, 1, resource, flags, multiprocessor_count)
+    description = call(driver.cuDevResourceGenerateDesc, groups, 1)
+    flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    context = call(driver.cuGreenCtxCreate, description, device, flags)
+    flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+    stream = call(driver.cuGreenCtxStreamCreate, context, flags, 0)
+    torch.cuda.synchronize()
+    # The context is never destroyed, because the caching allocator keeps the stream's blocks.
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+        yield
+        torch.cuda.current_stream().synchronize()
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("multiprocessor_count", [4, 16])
+def test_green_context_with_smaller_clusters(device, multiprocessor_count):
+    x = torch.randn(3, 128256)
+    expected = torchext.softmax(x), x.argmax(-1)  # This caches the whole device's limits.
+    with use_green_context_stream(multiprocessor_count):
+        actual = torchext.softmax(x), torchext.sample(x, top_k=1)
+    torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("class_count", [1000, 50257])

@@ -88,7 +88,11 @@ class FilteredRow {
     tree_.build();
   }
 
-  // The next three are for Filters::find_threshold.
+  // This and find_tie_end_index are for Filters::find_threshold.
+  ThresholdCount<ComputeType> find_top_k_top_p(int64_t k, double p) {
+    const auto top_k = k > 0 ? find_top_k(k) : ThresholdCount<ComputeType>{};
+    return p < 1 ? find_top_p(p, top_k) : top_k;
+  }
 
   ThresholdCount<ComputeType> find_top_k(int64_t k) {
     // The k-th largest segment maximum is a lower bound of the k-th largest logit.

@@ -26,6 +26,8 @@ struct ContiguousConfig {
 
   int merge_bytes;  // Shared memory holds the slots for merging, and then each warp's ring.
   int stage_count, stage_bytes, ring_bytes;
+  // The classes from a thread's pack to its next, to its next tile, and to the stage's next tile.
+  int pack_step, tile_span, ring_span;
   int operand_offsets[kMaxOperandCount];  // In a stage, or -1 for an operand that is not staged.
 
   // A row starts `integer_constant + get_offset(row)` elements after a pack boundary.
@@ -130,6 +132,9 @@ inline std::pair<ContiguousConfig, LaunchShape> make_contiguous_config(const OpT
   config.stage_count = std::clamp(ceil_div(pack_count, config.group_size * kPacksPerTile), 1,
                                   std::max(cached_stage_count, kPendingGroupCount + 1));
   config.ring_bytes = config.stage_count * config.stage_bytes;
+  config.pack_step = config.group_size * pack_size;
+  config.tile_span = config.pack_step * kPacksPerTile;
+  config.ring_span = config.tile_span * config.stage_count;
   shape.shared_bytes = config.merge_bytes + config.stage_count * block_stage_bytes;
   return {config, shape};
 }

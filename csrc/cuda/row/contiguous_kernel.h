@@ -33,6 +33,21 @@ struct StagedPackAccess : StridedAccess<Storage, int, kPackSizeOf<Storage>, kPac
     });
   }
 
+  // The maximum of what `load` gives, in half the instructions. Only typed 16-bit kernels have it.
+  TORCHEXT_INLINE float load_max(const InputRef&) const
+    requires(!kHasOptions && sizeof(Storage) == 2)
+  {
+    uint32_t pair = 0;
+    TORCHEXT_UNROLL
+    for (int j = 0; j < kPacksPerTile; ++j) {
+      const auto [at] = load_words<4>(get_staged_pack<InputRef>(j));
+      const uint32_t pack_pair =
+          max_pair<Storage>(max_pair<Storage>(at[0], at[1]), max_pair<Storage>(at[2], at[3]));
+      pair = j == 0 ? pack_pair : this->is_valid(j) ? max_pair<Storage>(pair, pack_pair) : pair;
+    }
+    return maximum(unpack<Storage>(Words<1>{pair}, 0), unpack<Storage>(Words<1>{pair}, 1));
+  }
+
   template <class Ref>
   TORCHEXT_INLINE void load_mask(const Ref& mask, float (&values)[kItemCount]) const {
     is_staged<Ref>() ? read_stage<uint8_t, Ref>(values) : Base::load_mask(mask, values);
@@ -66,8 +81,8 @@ struct StagedPackAccess : StridedAccess<Storage, int, kPackSizeOf<Storage>, kPac
 
   template <class StorageType>
   TORCHEXT_INLINE StorageType* get_global_pack(const TensorRef& operand, int j) const {
-    return operand.get_pointer<StorageType>(operand.get_offset(this->row)) +
-           this->get_class_index(j);
+    StorageType* row = operand.get_pointer<StorageType>(operand.get_offset(this->row));
+    return (kHasOptions ? row : keep_in_register(row)) + this->get_class_index(j);
   }
 
   template <class Ref>
@@ -99,9 +114,8 @@ struct StagedPackAccess : StridedAccess<Storage, int, kPackSizeOf<Storage>, kPac
   TORCHEXT_DEVICE void copy_packs(const Ref& operand) const {
     TORCHEXT_UNROLL
     for (int j = 0; j < kPacksPerTile; ++j) {
-      if (this->is_valid(j))
-        copy_async<kPackSize * sizeof(StorageType)>(get_staged_pack<Ref>(j),
-                                                    get_global_pack<StorageType>(operand, j));
+      copy_async<kPackSize * sizeof(StorageType)>(
+          get_staged_pack<Ref>(j), get_global_pack<StorageType>(operand, j), this->is_valid(j));
     }
   }
 
@@ -135,15 +149,14 @@ class ContiguousTiles {
         rank_(rank),
         class_count_(is_in_bounds ? int(op.class_count) : 0),
         is_read_(!(Op::kSkipsIgnoredRows && accessor.is_ignored())),
-        ring_begin_(shared + config.merge_bytes + get_warp_index() * config.ring_bytes +
-                    get_lane_index() * kVectorBytes),
-        stage_(ring_begin_) {
+        ring_(shared + config.merge_bytes + get_warp_index() * config.ring_bytes +
+              get_lane_index() * kVectorBytes) {
     align_with(config.input_phase);
     if (!kHasReducePass<Op>) align_for_map();
     int first = get_first_class();
     for (int offset = 0; is_read_ && offset < config.ring_bytes && first < packed_end_;
-         offset += config.stage_bytes, first += get_tile_span())
-      make_access(first, ring_begin_ + offset).prefetch(op_);
+         offset += config.stage_bytes, first += config_.tile_span)
+      make_access(first, offset).prefetch(op_);
     TORCHEXT_UNROLL
     for (int i = 0; i <= kPendingGroupCount; ++i) commit_copies();
   }
@@ -151,11 +164,11 @@ class ContiguousTiles {
   template <class F>
   TORCHEXT_DEVICE void for_each(F f) {
     for_each_edge(f);
-    for (first_ = get_first_class(); first_ < packed_end_; first_ += get_tile_span()) {
-      const int next = first_ + config_.stage_count * get_tile_span();
+    for (first_ = get_first_class(); first_ < packed_end_; first_ += config_.tile_span) {
+      const int next = first_ + config_.ring_span;
       process_tile(f, next, next < packed_end_);
-      stage_ += config_.stage_bytes;
-      if (stage_ == ring_begin_ + config_.ring_bytes) stage_ = ring_begin_;
+      stage_offset_ += config_.stage_bytes;
+      if (stage_offset_ == config_.ring_bytes) stage_offset_ = 0;
     }
   }
 
@@ -163,20 +176,18 @@ class ContiguousTiles {
   TORCHEXT_DEVICE void for_each_again(F f) {
     if (kHasOptions && config_.has_shifted_output) {
       align_for_map();
-      for (first_ = get_first_class(); first_ < packed_end_;) first_ += get_tile_span();
+      for (first_ = get_first_class(); first_ < packed_end_;) first_ += config_.tile_span;
     }
     for_each_edge(f);
-    while ((first_ -= get_tile_span()) >= head_size_) {
-      if (stage_ == ring_begin_) stage_ += config_.ring_bytes;
-      stage_ -= config_.stage_bytes;
-      const int next = first_ - config_.stage_count * get_tile_span();
+    while ((first_ -= config_.tile_span) >= head_size_) {
+      if (stage_offset_ == 0) stage_offset_ = config_.ring_bytes;
+      stage_offset_ -= config_.stage_bytes;
+      const int next = first_ - config_.ring_span;
       process_tile(f, next, next >= head_size_);
     }
   }
 
  private:
-  TORCHEXT_DEVICE int get_pack_step() const { return config_.group_size * kPackSize; }
-  TORCHEXT_DEVICE int get_tile_span() const { return get_pack_step() * kPacksPerTile; }
   TORCHEXT_DEVICE int get_first_class() const { return head_size_ + rank_ * kPackSize; }
 
   TORCHEXT_DEVICE void align_with(const TensorRef& phase) {
@@ -190,16 +201,19 @@ class ContiguousTiles {
     if (is_shifted_) align_with(config_.output_phase);
   }
 
-  TORCHEXT_DEVICE Access make_access(int first, char* stage) const {
-    return {{row_, first, get_pack_step(), packed_end_ - first}, config_, stage, is_shifted_};
+  TORCHEXT_DEVICE Access make_access(int first, int stage_offset) const {
+    return {{row_, first, config_.pack_step, packed_end_ - first},
+            config_,
+            ring_ + stage_offset,
+            is_shifted_};
   }
 
   // Then reuses the tile's stage for the tile at class `next`.
   template <class F>
   TORCHEXT_DEVICE void process_tile(F& f, int next, bool has_next) const {
     wait_for_copies<kPendingGroupCount>();
-    f(make_access(first_, stage_));
-    if (has_next && is_read_) make_access(next, stage_).prefetch(op_);
+    f(make_access(first_, stage_offset_));
+    if (has_next && is_read_) make_access(next, stage_offset_).prefetch(op_);
     commit_copies();
   }
 
@@ -216,7 +230,8 @@ class ContiguousTiles {
   const ContiguousConfig& config_;
   int rank_, class_count_;
   bool is_read_, is_shifted_ = false;
-  char *ring_begin_, *stage_;
+  char* ring_;
+  int stage_offset_ = 0;  // The current stage's, in bytes.
   int head_size_, packed_end_;
   int first_;  // The current tile's first class.
 };

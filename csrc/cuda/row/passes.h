@@ -19,15 +19,11 @@ class OnlineAccumulator {
   // The maxima of `partial` must not be below those so far.
   template <class Row>
   TORCHEXT_DEVICE void add(const Op& op, const Row& row, const State& partial) {
-    bool has_new_max = false;
-    for (int i = 0; i < Op::kMaxCount; ++i) has_new_max |= partial.maxima[i] != maxima_[i];
-    if (has_new_max) {
-      const auto rescaled = rescale_sums(op, row, get_state(), partial);
-      sums_ = {};
-      for (int i = 0; i < kSumCountOf<Op>; ++i) sums_.parts[i].sum = rescaled[i];
+    if (op.needs_full_state()) {
+      add_fields<Op::kMaxCount, kSumCountOf<Op>>(op, row, partial);
+    } else {
+      add_fields<std::min(Op::kMaxCount, 1), 1>(op, row, partial);
     }
-    maxima_ = partial.maxima;
-    sums_.add(partial.sums);
   }
 
   template <class Row>
@@ -40,6 +36,18 @@ class OnlineAccumulator {
   TORCHEXT_DEVICE State get_state() const { return {maxima_, sums_.get_total()}; }
 
  private:
+  template <int kMaxCount, int kSumCount, class Row>
+  TORCHEXT_DEVICE void add_fields(const Op& op, const Row& row, const State& partial) {
+    bool has_new_max = false;
+    for (int i = 0; i < kMaxCount; ++i) has_new_max |= partial.maxima[i] != maxima_[i];
+    const auto rescaled = rescale_sums(op, row, get_state(), partial);
+    for (int i = 0; i < kSumCount; ++i) {
+      if (has_new_max) sums_.parts[i] = {rescaled[i]};
+      sums_.parts[i].add(partial.sums[i]);
+    }
+    for (int i = 0; i < kMaxCount; ++i) maxima_[i] = partial.maxima[i];
+  }
+
   Array<ComputeType, Op::kMaxCount> maxima_ = State::make_identity().maxima;
   CompensatedSum<Array<ComputeType, kSumCountOf<Op>>> sums_{};
 };
@@ -48,6 +56,11 @@ template <class Op, class ComputeType, class Row, class Tiles>
 TORCHEXT_DEVICE ReductionStateOf<Op, ComputeType> reduce_tiles(
     const Op& op, const RowAccessor<ComputeType>& accessor, const Row& row, Tiles& tiles) {
   OnlineAccumulator<Op, ComputeType> accumulator;
+  // The compiler then removes the functor's test for an ignored row from the loop below.
+  if (Op::kSkipsIgnoredRows && accessor.is_ignored()) {
+    tiles.for_each([](const auto&) {});
+    return accumulator.get_state();
+  }
   tiles.for_each([&]<class Access>(const Access& access) {
     Tile<Op, ComputeType, Access, false> tile(accessor, access, accumulator.get_state().maxima);
     op.load_tile(tile, row);

@@ -13,7 +13,7 @@ template <class Op, class F>
 bool try_typed_variant(const Op& op, const OpTraits& traits, uint32_t vectorized_mask,
                        F launch_typed) {
   if constexpr (Op::kHasTypedKernels) {
-    if (has_default_options(op) &&
+    if (tuning.uses_typed_variants && has_default_options(op) &&
         !(traits.find_present() & traits.primary_mask & ~vectorized_mask)) {
       dispatch_storage<AnyUpTo32Bit>(op.input.dtype, launch_typed);
       return true;

@@ -29,6 +29,15 @@ struct MergeSlots {
         map_sums(reinterpret_cast<MapSums*>(states + slot_count)) {}
 };
 
+// Keeps the first maxima and sums that both types have. Any others are 0.
+template <class To, class From>
+TORCHEXT_DEVICE To resize(const From& from) {
+  To to{};
+  for (int i = 0; i < To::kMaxCount && i < From::kMaxCount; ++i) to.maxima[i] = from.maxima[i];
+  for (int i = 0; i < To::kSumCount && i < From::kSumCount; ++i) to.sums[i] = from.sums[i];
+  return to;
+}
+
 // Merges slots[begin], slots[begin + step], ... below `end`, relative to the given maxima.
 template <class State, class Rescale>
 TORCHEXT_DEVICE auto sum_slots(const State* slots, int begin, int end, int step,
@@ -69,9 +78,19 @@ class AdjacentGroup {
   template <class Row>
   TORCHEXT_DEVICE auto merge(const Op& op, const Row& row,
                              const ReductionStateOf<Op, ComputeType>& state) const {
-    return merge_states(state, slots_.states, true, [&](const auto& partial, const auto& merged) {
-      return rescale_sums(op, row, partial, merged);
-    });
+    using State = ReductionStateOf<Op, ComputeType>;
+    const auto merge_as = [&]<class Subset>(const Subset& subset) {
+      const auto rescale = [&](const Subset& partial, const Subset& merged) {
+        const State rescaled{{},
+                             rescale_sums(op, row, resize<State>(partial), resize<State>(merged))};
+        return resize<Subset>(rescaled).sums;
+      };
+      return resize<State>(
+          merge_states(subset, reinterpret_cast<Subset*>(slots_.states), true, rescale));
+    };
+    // The compiler keeps the shuffles of a field even if nothing uses their result.
+    return op.needs_full_state() ? merge_as(state)
+                                 : merge_as(resize<ReductionState<ComputeType, 1, 1>>(state));
   }
 
   TORCHEXT_DEVICE MapSumsOf<Op, ComputeType> sum(const MapSumsOf<Op, ComputeType>& sums) const {

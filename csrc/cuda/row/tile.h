@@ -17,6 +17,7 @@ template <class Op, class ComputeType, class Access, bool kHasRowMax>
 class Tile {
   static constexpr int kPackSize = Access::kPackSize;
   static constexpr int kItemCount = kPackSize * Access::kPackCount;
+  static constexpr bool kHasPackedMax = requires(Access access) { access.load_max(InputRef{}); };
 
  public:
   using ValueType = ComputeType;
@@ -38,6 +39,8 @@ class Tile {
         values[i] = i % kPackSize < length - access_.get_class_index(i / kPackSize) ? 1 : 0;
     } else {
       access_.load(operand, values);
+      if constexpr (kHasPackedMax && std::is_same_v<Ref, InputRef>)
+        loaded_max_ = access_.load_max(operand), is_input_unchanged_ = true;
     }
   }
 
@@ -48,6 +51,7 @@ class Tile {
 
   template <class Ref, class F, class... Sources>
   TORCHEXT_INLINE void set(const Ref&, F f, const Sources&...) {
+    is_input_unchanged_ &= !std::is_same_v<Ref, InputRef>;
     TORCHEXT_UNROLL
     for (int i = 0; i < kItemCount; ++i)
       values_[kOperandIndex<Op, Ref>][i] = f(get_item<Sources>(i)...);
@@ -81,6 +85,7 @@ class Tile {
   TORCHEXT_INLINE ComputeType max(const Ref&) const {
     const ComputeType previous = maxima_[std::is_same_v<Ref, InputRef> ? 0 : Op::kMaxCount - 1];
     if constexpr (kHasRowMax) return previous;
+    if (std::is_same_v<Ref, InputRef> && is_input_unchanged_) return maximum(previous, loaded_max_);
     const auto take_max = [](ComputeType a, ComputeType b) { return maximum(a, b); };
     return maximum(previous, reduce_pairwise<0, kItemCount>([&](int i) { return get_item<Ref>(i); },
                                                             take_max, previous));
@@ -158,7 +163,9 @@ class Tile {
   const RowAccessor<ComputeType>& accessor_;
   const Access& access_;
   Array<ComputeType, Op::kMaxCount> maxima_;
-  ComputeType values_[OperandsOf<Op>::kCount][kItemCount] = {};
+  ComputeType values_[OperandsOf<Op>::kCount][kItemCount];
+  ComputeType loaded_max_ = 0;
+  bool is_input_unchanged_ = false;  // The compiler resolves this.
 };
 
 }  // namespace torchext

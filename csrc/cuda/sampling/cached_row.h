@@ -106,6 +106,7 @@ class CachedRow {
   template <class Load, class F>
   TORCHEXT_DEVICE void transform(int class_count, Load load, F f) const {
     const int step = get_block_size();
+    TORCHEXT_UNROLL_BY(1)
     for (int first = get_thread_index(); first < step * get_segment_size();
          first += kPackSize * step) {
       const auto for_each_class = [&](auto visit) {
@@ -234,7 +235,7 @@ class CachedRow {
   template <class F>
   TORCHEXT_DEVICE void for_each_in_segment(int segment, F f) const {
     const int begin = segment * get_segment_size();
-    TORCHEXT_UNROLL_BY(2)
+    TORCHEXT_UNROLL_BY(1)
     for (int offset = begin; offset < begin + get_segment_size(); offset += kPackSize) {
       const auto words = load_words<kPackSize>(values_ + offset);
       TORCHEXT_UNROLL
@@ -269,6 +270,7 @@ class CachedRow {
              first + kPackSize <= class_count;
     };
     const int lane_begin = begin + get_lane_index() * kPackSize;
+    TORCHEXT_UNROLL_BY(1)
     for (int batch = lane_begin; batch < end; batch += kLoadsInFlight * kStep) {
       Words<kPackWords> words[kLoadsInFlight];
       TORCHEXT_UNROLL
@@ -290,6 +292,7 @@ class CachedRow {
         store_words(values_ + batch + j * kStep, pack<float, kPackSize>(values));
       }
     }
+    TORCHEXT_UNROLL_BY(1)
     for (int offset = lane_begin; offset < end; offset += kStep) {
       if (is_vector(offset)) continue;
       TORCHEXT_UNROLL

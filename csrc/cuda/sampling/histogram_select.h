@@ -67,48 +67,34 @@ class HistogramSelect {
         cluster_(cluster),
         shared_(shared) {}
 
-  TORCHEXT_DEVICE ThresholdCount<ComputeType> find_top_k(int64_t k) {
-    const auto get_target = [=](uint64_t total) {
-      return total < uint64_t(k) ? total : uint64_t(k);
-    };
-    Range<ComputeType> range{Limits<ComputeType>::lowest(), maxima_.high};
-    ComputeType first_bins_low = maximum(maxima_.low, maxima_.high - kTopKSpan);
-    if (row_.has_maxima(k)) {
-      // At least k classes reach the bin of the k-th largest maximum, and few others do.
-      const Bins bins({first_bins_low, range.high});
-      const auto add_maxima = [&](auto add) {
-        row_.for_each_maximum(k, [&](ComputeType x) { add(bins.find(x), 1); });
+  // The two filters are iterations of one loop, so that the kernel has their code only once. Top-k
+  // gives every class a weight of 1.
+  TORCHEXT_DEVICE ThresholdCount<ComputeType> find_top_k_top_p(int64_t k, double p) {
+    ThresholdCount<ComputeType> found;
+    uint64_t removed_tie_count = 0;  // Of the classes that equal the last one that top-k selects.
+    TORCHEXT_UNROLL_BY(1)
+    for (int filter_index = k > 0 ? 0 : 1; filter_index < (p < 1 ? 2 : 1); ++filter_index) {
+      const bool is_top_k = prevent_hoisting(filter_index) == 0;
+      const auto get_weight = [&](ComputeType x) { return is_top_k ? 1 : exp_weights_(x); };
+      const Range<ComputeType> range{maximum(found.value, Limits<ComputeType>::lowest()),
+                                     maxima_.high};
+      const uint64_t removed_weight = removed_tie_count * get_weight(range.low);
+      const auto get_target = [=](uint64_t total) {
+        total -= removed_weight;
+        const uint64_t target = is_top_k ? k : uint64_t(std::ceil(p * double(total)));
+        return target < total ? target : total;
       };
-      range = gather(range, bins, 0, search_bins(add_maxima, get_target).bin);
-      first_bins_low = range.low;
-      has_top_k_candidates_ = candidate_count_ <= get_block_size();
+      const ComputeType first_bins_low = is_top_k
+                                             ? maximum(maxima_.low, range.high - kTopKSpan)
+                                             : maximum(range.low, range.high - get_top_p_span(p));
+      const SelectResult result = select(
+          range, first_bins_low, is_top_k && row_.has_maxima(k) ? k : 0, get_weight, get_target);
+      const uint64_t class_weight = get_weight(result.value);
+      removed_tie_count = result.excess_weight / class_weight;
+      found = ThresholdCount<ComputeType>::remove_ties(result.value, result.weight / class_weight,
+                                                       removed_tie_count);
     }
-    const auto count_one = [](ComputeType) { return uint64_t{1}; };
-    const SelectResult found = select(range, first_bins_low, count_one, get_target);
-    removed_tie_count_ = found.excess_weight;
-    return ThresholdCount<ComputeType>::break_ties(found.value, found.weight, 1,
-                                                   double(found.excess_weight));
-  }
-
-  // `top_k` is the result of the call above, or selects every class.
-  TORCHEXT_DEVICE ThresholdCount<ComputeType> find_top_p(double p,
-                                                         ThresholdCount<ComputeType> top_k) {
-    const Range<ComputeType> range{maximum(top_k.value, Limits<ComputeType>::lowest()),
-                                   maxima_.high};
-    const uint64_t removed_weight = removed_tie_count_ * exp_weights_(range.low);
-    const auto get_target = [=](uint64_t total) {
-      total -= removed_weight;
-      const uint64_t target = uint64_t(std::ceil(p * double(total)));
-      return target < total ? target : total;
-    };
-    // The classes beyond this distance from the maximum have a total weight below 1 - p.
-    const ComputeType span = log(ComputeType(class_count_) / ComputeType(1 - p)) /
-                             exp_weights_.weights.scale.inverse_temperature;
-    const SelectResult found =
-        select(range, maximum(range.low, range.high - span), exp_weights_, get_target);
-    const uint64_t class_weight = exp_weights_(found.value);
-    return ThresholdCount<ComputeType>::break_ties(found.value, found.weight / class_weight, 1,
-                                                   double(found.excess_weight / class_weight));
+    return found;
   }
 
   TORCHEXT_DEVICE int64_t find_tie_end_index(ThresholdCount<ComputeType> threshold) {
@@ -143,28 +129,44 @@ class HistogramSelect {
     uint64_t weight, excess_weight;
   };
 
-  // The target is get_target(the weight of the whole range).
+  // The classes beyond this distance from the maximum have a total weight below 1 - p.
+  TORCHEXT_DEVICE ComputeType get_top_p_span(double p) const {
+    return log(ComputeType(class_count_) / ComputeType(1 - p)) /
+           exp_weights_.weights.scale.inverse_temperature;
+  }
+
+  // The target is get_target(the weight of the whole range). If maximum_rank is positive, a first
+  // round narrows the range to the bins down to that of the maximum with this rank. At least that
+  // many classes reach those bins, and few others do.
   template <class Weight, class Target>
   TORCHEXT_DEVICE SelectResult select(Range<ComputeType> range, ComputeType first_bins_low,
-                                      Weight get_weight, Target get_target) {
-    uint64_t target = 0;  // Within the current range, after the first round.
+                                      int64_t maximum_rank, Weight get_weight, Target get_target) {
+    uint64_t target = 0;  // Within the current range, once a round has selected one bin.
     const auto get_range_target = [&](uint64_t total) {
       return target ? target : get_target(total);
     };
-    for (bool has_candidates = has_top_k_candidates_; !has_candidates;) {
+    for (bool has_candidates = has_top_k_candidates_; !has_candidates; maximum_rank = 0) {
+      const bool is_over_maxima = prevent_hoisting(maximum_rank) > 0;
       const Bins bins({target ? range.low : first_bins_low, range.high});
-      const auto add_logits = [&](auto add) {
+      const auto add_all = [&](auto add) {
+        if (is_over_maxima)
+          return row_.for_each_maximum(maximum_rank, [&](ComputeType x) { add(bins.find(x), 1); });
         row_.for_each([&](ComputeType x) { return x >= range.low; },
                       [&](ComputeType x) {
                         if (x >= range.low && x <= range.high) add(bins.find(x), get_weight(x));
                       });
       };
-      SelectResult found = search_bins(add_logits, get_range_target);
-      target = found.weight - found.excess_weight;
-      range = gather(range, bins, found.bin, found.bin);
-      found.value = range.low;
-      if (range.low == range.high) return found;
+      SelectResult found = search_bins(add_all, get_range_target);
+      range = gather(range, bins, is_over_maxima ? 0 : found.bin, found.bin);
       has_candidates = candidate_count_ <= get_block_size();
+      if (is_over_maxima) {
+        first_bins_low = range.low;
+        has_top_k_candidates_ = has_candidates;
+      } else {
+        target = found.weight - found.excess_weight;
+        found.value = range.low;
+        if (range.low == range.high) return found;
+      }
     }
     return rank_candidates(range.low, get_weight, get_range_target);
   }
@@ -287,7 +289,6 @@ class HistogramSelect {
   SelectStorage<ComputeType>& shared_;
   int candidate_count_ = 0;
   bool has_top_k_candidates_ = false;  // They include every class that top-k selects.
-  uint64_t removed_tie_count_ = 0;     // Of classes equal to the last that top-k selects.
 };
 
 // A row's distribution after its filters. An invalid row has a maximum that is not finite.

@@ -88,6 +88,7 @@ class RowCluster {
     get_bounds(slot)[0] = range.low, get_bounds(slot)[1] = range.high;
     const Slot* slots = all_gather(slot, false);
     range = {};
+    TORCHEXT_UNROLL_BY(1)
     for (int i = get_lane_index(); i < size_ * get_warp_count(); i += kWarpSize)
       range.include({get_bounds(slots[i])[0], get_bounds(slots[i])[1]});
     return reduce_in_warp(range);
@@ -105,6 +106,7 @@ class RowCluster {
     const Slot* slots = all_gather({shuffle_index(inclusive, kWarpSize - 1)}, is_block_only);
     const int own_slot = (is_block_only ? 0 : block_rank_ * get_warp_count()) + get_warp_index();
     uint64_t before = 0, total = 0;
+    TORCHEXT_UNROLL_BY(1)
     for (int i = get_lane_index(); i < (is_block_only ? 1 : size_) * get_warp_count();
          i += kWarpSize) {
       total += slots[i].sum;

@@ -18,14 +18,12 @@ TORCHEXT_INLINE bool is_skipped(Vector is_valid_row) {
   return !any(is_valid_row != Vector(0));
 }
 
-// Calls f with a function that equals multiply_or_zero for these per-row weights. SIMD vectors
-// without a 0 get a plain product, which saves two instructions for each element.
+// Calls f with a function that equals multiply_or_zero for these per-row weights. Without a 0
+// among them it is a plain product, which saves a selection for each element.
 template <class F, class... Vectors>
 TORCHEXT_INLINE void dispatch_multiply(F f, const Vectors&... weights) {
-  if constexpr ((!std::is_arithmetic_v<Vectors> && ...)) {
-    if (!any(((weights == Vectors(0)) | ...)))
-      return f([](const auto& weight, const auto& value) { return weight * value; });
-  }
+  if (!any(((weights == Vectors(0)) | ...)))
+    return f([](const auto& weight, const auto& value) { return weight * value; });
   f([](const auto& weight, const auto& value) { return multiply_or_zero(weight, value); });
 }
 

@@ -32,11 +32,19 @@ struct ThresholdCount {
   ComputeType value = -infinity<ComputeType>();
   int64_t tie_count = kAllTies;
 
-  // Of `count` classes at `value`, removes as many as removable_weight covers, but never all.
+  // Of `count` classes at `value`, removes up to removable_count, but never all.
+  TORCHEXT_INLINE static ThresholdCount remove_ties(ComputeType value, int64_t count,
+                                                    int64_t removable_count) {
+    const int64_t removed_count = removable_count < count ? removable_count : count - 1;
+    return {value, removed_count > 0 ? count - removed_count : kAllTies};
+  }
+
+  // Removes as many as removable_weight covers.
   TORCHEXT_INLINE static ThresholdCount break_ties(ComputeType value, int64_t count,
                                                    double class_weight, double removable_weight) {
-    const double removed_count = minimum(removable_weight / class_weight, double(count - 1));
-    return {value, removed_count >= 1 ? count - int64_t(removed_count) : kAllTies};
+    return remove_ties(
+        value, count,
+        int64_t(maximum(minimum(removable_weight / class_weight, double(count)), 0.0)));
   }
 
   TORCHEXT_INLINE bool has_all_ties() const { return tie_count == kAllTies; }
@@ -51,19 +59,13 @@ struct Filters {
   TORCHEXT_INLINE bool is_disabled() const { return top_k == 0 && top_p == 1 && min_p == 0; }
 
   // A backend's Selector finds the order statistics:
-  //   ThresholdCount find_top_k(k)
-  //   ThresholdCount find_top_p(p, ThresholdCount)   among the classes that the argument selects
-  //   int64_t find_tie_end_index(ThresholdCount)     one past the last selected tie
+  //   ThresholdCount find_top_k_top_p(k, p)        top-p among the classes that top-k selects
+  //   int64_t find_tie_end_index(ThresholdCount)   one past the last selected tie
   template <class ComputeType, class Selector>
   TORCHEXT_INLINE Threshold<ComputeType> find_threshold(Selector& selector, ComputeType row_max,
                                                         int64_t class_count) const {
-    ThresholdCount<ComputeType> found;
-    if (top_k == 1) {
-      found = {row_max, 1};
-    } else {
-      if (top_k > 0) found = selector.find_top_k(top_k);
-      if (top_p < 1) found = selector.find_top_p(top_p, found);
-    }
+    ThresholdCount<ComputeType> found{row_max, 1};
+    if (top_k != 1) found = selector.find_top_k_top_p(top_k, top_p);
     if (min_p > 0) {
       // Renormalization preserves ratios, so this step does not depend on the others.
       const double exact = row_max + temperature * log(min_p);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <source_location>
@@ -110,8 +111,8 @@ void store_words(void* destination, Words<N> words) {
 }
 
 template <int kBytes>
-void copy_async(void* destination, const void* source) {
-  emulator::start_copy(destination, source, kBytes);
+void copy_async(void* destination, const void* source, bool condition = true) {
+  if (condition) emulator::start_copy(destination, source, kBytes);
 }
 
 template <int kPendingCount>
@@ -123,8 +124,22 @@ inline int64_t prevent_hoisting(int64_t value) { return value; }
 inline int find_first_set(uint32_t bits) { return bits ? std::countr_zero(bits) : -1; }
 
 template <class T>
+T* keep_in_register(T* address) {
+  return address;
+}
+
+template <class T>
 uint32_t round_pair(float low, float high) {
   return T(low).x | uint32_t{T(high).x} << 16;
+}
+
+template <class T>
+uint32_t max_pair(uint32_t a, uint32_t b) {
+  const auto compute_max = [=](int shift) {
+    const T x(uint16_t(a >> shift), T::from_bits()), y(uint16_t(b >> shift), T::from_bits());
+    return std::fmax(float(x), float(y));
+  };
+  return round_pair<T>(compute_max(0), compute_max(16));
 }
 
 template <class Kernel>
