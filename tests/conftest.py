@@ -4,6 +4,7 @@ import cuda_emulator
 import neon
 import pytest
 import torch
+from helpers.dispatch import use_default_device
 from hypothesis import HealthCheck, settings
 
 from torchext._library import CUDA_ARCHITECTURES
@@ -83,7 +84,7 @@ def device(backend, pytestconfig):
         with cuda_emulator.use_emulator():
             yield "cpu"
     elif backend == "cuda":
-        with torch.device("cuda"):
+        with use_default_device("cuda"):
             yield "cuda"
     elif max_element_count := pytestconfig.getoption("neon"):
         with neon.use_neon(max_element_count):

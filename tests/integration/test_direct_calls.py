@@ -2,11 +2,11 @@
 
 import sys
 import weakref
-from unittest import mock
 
 import pytest
 import torch
 from helpers.assertions import assert_close
+from helpers.dispatch import forbid_dispatcher, force_dispatcher, use_default_device
 from helpers.op_cases import ROW_OP_CASES, call_with_gradients, make_inputs
 from torch.overrides import TorchFunctionMode
 
@@ -15,25 +15,29 @@ import torchext as te
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch 2.16")
 
 
-def forbid_dispatcher():
-    return mock.patch("torchext._autograd.call_skipping_autograd", side_effect=AssertionError)
-
-
 @pytest.mark.parametrize("name", sorted(ROW_OP_CASES.keys() - {"inplace_backward"}))
-def test_same_bits_as_through_the_dispatcher(name):
+def test_same_bits_as_through_the_dispatcher(device, name):
     arguments = make_inputs(dtype=torch.float32)
-    with mock.patch("torchext._autograd.is_dispatcher_observed", return_value=True):
+    with force_dispatcher():
         expected = call_with_gradients(ROW_OP_CASES[name], arguments)
-    actual = call_with_gradients(ROW_OP_CASES[name], arguments)
+    with forbid_dispatcher():
+        actual = call_with_gradients(ROW_OP_CASES[name], arguments)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_plain_tensors_bypass_the_dispatcher():
-    x = torch.nn.Parameter(torch.randn(3, 5))
+@pytest.mark.backends("cpu", "cuda")
+def test_plain_tensors_bypass_the_dispatcher(backend):
+    """It has no default device, and so runs exactly as a user's program does."""
+    x, labels = torch.nn.Parameter(torch.randn(3, 5).to(backend)), torch.arange(3).to(backend)
     with forbid_dispatcher():
-        te.cross_entropy(te.log_softmax(x, dtype=torch.float64), torch.arange(3)).backward()
+        te.cross_entropy(te.log_softmax(x, dtype=torch.float64), labels).backward()
         te.sample(x, top_k=2)
     assert x.grad.any()
+
+
+def test_default_device_of_the_tests_keeps_direct_calls():
+    with use_default_device("cpu"), forbid_dispatcher():
+        assert te.softmax(torch.zeros(2)).tolist() == [0.5, 0.5]
 
 
 def test_negated_view():
