@@ -10,6 +10,7 @@ from memory import peak_bytes
 
 import torchext as te
 from torchext._library import get_workspace_bytes
+from torchext._linear import layer
 
 MAX_PER_ROW_BYTES = 16
 MAX_SCALAR_BYTES = {"cpu": 64, "cuda": 8 * 512}  # CUDA allocates in blocks of 512 bytes.
@@ -52,12 +53,19 @@ def test_linear_peak_memory(device, function):
 
 @counts_allocations
 @pytest.mark.parametrize("ignored_fraction", [0, 0.2])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "has_fast_matmul"),
+    [(torch.float32, True), (torch.bfloat16, False), (torch.bfloat16, True)],
+    ids=str,
+)
 @pytest.mark.parametrize("row_count", [1, 16, 129, 160, 330, 700])
 @pytest.mark.parametrize("class_count", [320, 640])
 def test_linear_peak_memory_is_at_most_unfused(
-    device, class_count, row_count, dtype, ignored_fraction
+    device, monkeypatch, class_count, row_count, dtype, has_fast_matmul, ignored_fraction
 ):
+    monkeypatch.setattr(layer, "has_fast_cpu_matmul", lambda _: has_fast_matmul)
+    # The bound excludes oneDNN's workspaces, whose sizes depend on the processor.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x, weight = (make_logits(count, 160, dtype=dtype) for count in (row_count, class_count))
     labels = torch.randint(class_count, (row_count,))
     labels[: int(ignored_fraction * row_count)] = -100

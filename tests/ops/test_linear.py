@@ -1,6 +1,7 @@
 """The chunked linear operators against the unfused float64 layer."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchext
+from torchext._linear.layer import LayerGradients
 
 
 def to_float64_leaves(*tensors):
@@ -333,6 +335,34 @@ def test_repeated_backward(device, variant, run, backward_count, chunk_size):
         x.grad = weight.grad = None
         ((index + 2) * loss).backward(retain_graph=index + 1 < backward_count)
         assert_gradients_close((x.grad, weight.grad), expected, index + 2)
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize(
+    ("row_count", "dtype", "chunk_size"),
+    # The second keeps its logits although it has more rows than a default chunk.
+    [(6, torch.float64, None), (140, torch.bfloat16, None), (20, torch.float32, 8)],
+)
+@pytest.mark.parametrize("variant", ["none", "log_prob"])
+def test_every_backward_pass_multiplies_the_same_rows(
+    device, variant, row_count, dtype, chunk_size
+):
+    """A matmul's rounding can depend on its shape, and `gradcheck` compares two passes' bits."""
+    x, weight, _, labels = make_linear_inputs((row_count,), 96, 200, dtype)
+    losses = VARIANTS[variant](
+        torchext, x, weight, labels, chunk_size=chunk_size, skip_ignored_rows=True
+    )
+    grad_output = (torch.arange(row_count) % 2).to(losses.dtype)
+
+    def run_backward_pass():
+        with mock.patch.object(
+            LayerGradients, "accumulate", autospec=True, side_effect=LayerGradients.accumulate
+        ) as accumulate:
+            gradients = torch.autograd.grad(losses, (x, weight), grad_output, retain_graph=True)
+        all_rows = torch.arange(row_count)
+        return [all_rows[call.args[1]] for call in accumulate.call_args_list], gradients
+
+    torch.testing.assert_close(run_backward_pass(), run_backward_pass(), rtol=0, atol=0)
 
 
 SHARED_INVALID_TYPES = [

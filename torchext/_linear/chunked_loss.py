@@ -165,7 +165,9 @@ class ChunkedLoss(ABC):
         if not self.linear_options.skip_ignored_rows:
             return None
         valid_rows = self.find_valid_rows()
-        if self.reduction == NONE and grad_outputs and self.layout.row_count:
+        # A single chunk's logits may have been kept for an earlier backward pass. A matmul's
+        # rounding depends on its row count, so every pass must multiply those same rows.
+        if self.reduction == NONE and grad_outputs and not self._is_single_chunk():
             grads = [x.reshape(self.layout.row_count, -1) for x in grad_outputs if x is not None]
             has_grad = torch.cat(grads, 1).any(1)
             valid_rows = has_grad if valid_rows is None else valid_rows & has_grad
@@ -174,10 +176,10 @@ class ChunkedLoss(ABC):
         indices = valid_rows.expand(self.layout.row_count).nonzero().view(-1)
         return indices if len(indices) < self.layout.row_count else None
 
-    def compute_forward(self, keep_logits: bool) -> tuple[Outputs, Sequence[Tensor]]:
-        """Return the outputs and the last chunk's logits. `keep_logits` makes it the only one."""
+    def compute_forward(self) -> tuple[Outputs, Sequence[Tensor]]:
+        """Return the outputs and the last chunk's logits."""
         factor, outputs = self._compute_factor(), self.allocate_row_outputs()
-        for chunk in self._iterate_chunks(self.select_rows(), is_single=keep_logits):
+        for chunk in self._iterate_chunks(self.select_rows()):
             self._store_rows(outputs, chunk.rows, self.compute_chunk(chunk))
         return self._reduce(outputs, factor), chunk.logits
 
@@ -210,7 +212,7 @@ class ChunkedLoss(ABC):
         elif (factor := self._compute_factor()) is not None:
             grad_outputs = [x if x is None else x * factor for x in grad_outputs]
         rounded = self.get_gradient_dtypes(output_mask, is_rounded=True)
-        summed = rounded if logits else self.get_gradient_dtypes(output_mask, is_rounded=False)
+        summed = self.get_gradient_dtypes(output_mask, is_rounded=self._is_single_chunk())
         gradients = self._differentiate(chunks, grad_outputs, [rounded[0], *summed[1:]], ())
         return tuple(x if x is None else x.to(y) for x, y in zip(gradients, rounded, strict=True))
 
@@ -240,16 +242,19 @@ class ChunkedLoss(ABC):
         default = min(math.ceil(self.layout.row_count / TARGET_CHUNK_COUNT), max_rows)
         return self.linear_options.chunk_size or max(default, MIN_CHUNK_ROWS)
 
-    def _iterate_chunks(self, indices: Tensor | None, is_single: bool = False) -> Iterator[Chunk]:
+    def _is_single_chunk(self) -> bool:
+        return self.layout.row_count <= self._get_max_chunk_size()
+
+    def _iterate_chunks(self, indices: Tensor | None) -> Iterator[Chunk]:
         """Yield at least one chunk. They have nearly equal sizes, and share one buffer."""
         row_count = self.layout.row_count if indices is None else len(indices)
-        chunk_count = 1 if is_single else max(math.ceil(row_count / self._get_max_chunk_size()), 1)
+        chunk_count = max(math.ceil(row_count / self._get_max_chunk_size()), 1)
         size = math.ceil(row_count / chunk_count)
         buffers = [layer.allocate_logits(size) for layer in self.layers]
         for start in range(0, max(row_count, 1), max(size, 1)):
             span = slice(start, start + size)
             rows = span if indices is None else indices[span]
-            logits = buffers if is_single else [x[: row_count - start] for x in buffers]
+            logits = buffers if chunk_count == 1 else [x[: row_count - start] for x in buffers]
             for layer, output in zip(self.layers, logits, strict=True):
                 layer.compute_logits(rows, output)
             yield Chunk(rows, logits)

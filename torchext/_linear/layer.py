@@ -102,9 +102,10 @@ class LayerGradients:
             self._grad_bias = self._add_product(
                 self._grad_bias, self._bias_dtype, ones, grad_logits, self._dtype
             )
-        # The step with the larger temporaries goes first.
+        # The step with the larger temporaries goes first. Those are the weight's converted blocks,
+        # or else a matmul's workspace, which grows with its output.
         steps = self._compute_grad_input, self._accumulate_grad_weight
-        for step in steps if layer.input.is_cpu else reversed(steps):
+        for step in steps if self._dtype != layer.dtype and layer.input.is_cpu else reversed(steps):
             step(rows, grad_logits)
 
     def get_gradients(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

@@ -183,7 +183,7 @@ class LinearOperator:
         if any(output_mask):
             outputs, factor, gradients = loss.precompute_gradients(output_mask)
             return *outputs, *no_logits, factor, *gradients
-        outputs, logits = loss.compute_forward(keep_logits)
+        outputs, logits = loss.compute_forward()
         return *outputs, *(logits if keep_logits else no_logits), None, *_NO_GRADIENTS
 
     def _infer_backward(self, loss: ChunkedLoss, *others: Any) -> Gradients:
@@ -201,7 +201,6 @@ class LinearOperator:
     def _run_forward(self, ctx: Any, *arguments: Any) -> Outputs:
         loss, _ = self._parse_arguments(arguments)
         tensors = arguments[: self._tensor_count]
-        ctx.scalars = *loss.linear_options, *arguments[-1]
         output_mask = list(ctx.needs_input_grad[:DIFFERENTIABLE_COUNT])
         # A compiler would copy the logits, and a checkpoint would not free them.
         keep_logits = (
@@ -209,6 +208,10 @@ class LinearOperator:
             and not are_saved_tensor_hooks_active()
             and loss.should_keep_logits(output_mask)
         )
+        linear_options = loss.linear_options
+        if keep_logits:
+            linear_options = linear_options._replace(chunk_size=max(loss.layout.row_count, 1))
+        ctx.scalars = *linear_options, *arguments[-1]
         if keep_logits or loss.reduction == NONE:
             output_mask = [False] * DIFFERENTIABLE_COUNT
         results = call_below_autograd(
