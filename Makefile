@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test sanitize lint bench wheel
+.PHONY: demo test sanitize lint bench gpu-check wheel
 
 demo: $(VENV)/extra-demo
 	python examples/demo.py
@@ -25,6 +25,9 @@ lint: $(VENV)/extra-dev
 
 bench: $(VENV)/extra-dev
 	python bench $(ARGS)
+
+gpu-check: $(VENV)/extra-dev
+	python bench/gpu_check.py $(ARGS)
 
 # A binary also runs on the later minor versions of its architecture. The PTX serves 11.x, and
 # everything after 12.x.
