@@ -29,6 +29,7 @@ from torchext._torch_compat import (
     is_transform_active,
     trace_as,
 )
+from torchext._validation import check_not_nested
 
 type Gradients = tuple[Tensor | None, ...]
 
@@ -50,7 +51,9 @@ def call_below_autograd(op: OpOverload, arguments: tuple[Any, ...]) -> Any:
     except RuntimeError as error:
         message = str(error)
         type_name, _, description = message.partition(": ")
-        if message.startswith("out of memory"):
+        check_not_nested(*arguments)
+        # The second message is that of an operator in Python, which allocates through PyTorch.
+        if message.startswith("out of memory") or "DefaultCPUAllocator" in message:
             if arguments[0].is_cuda and not torch.cuda.is_current_stream_capturing():
                 # Before torch 2.13, an earlier kernel's failure looks the same. This raises it.
                 torch.cuda.synchronize(arguments[0].device)

@@ -77,11 +77,24 @@ class Softmax:
         else:
             self.logits = self.shifted_input * inverse_temperature
             self._offset = row_max * inverse_temperature
+        self._isolate_maximum()
         self._exp = block_zeros(self.logits.exp())
         # Small terms lose their precision in a sum that includes the maximum's 1.
         ones = self._exp.detach().floor()
-        sum_exp = (self._exp - ones).sum(dim, keepdim=True) + ones.sum(dim, keepdim=True)
-        self.sum_exp = sum_exp.masked_fill(sum_exp == 0, nan)  # A row without classes.
+        tail_sum = (self._exp - ones).sum(dim, keepdim=True) + (ones.sum(dim, keepdim=True) - 1)
+        tail_sum = tail_sum.masked_fill(tail_sum == -1, nan)  # A row without classes.
+        self.sum_exp, self.log_sum_exp = 1 + tail_sum, tail_sum.log1p()
+
+    def _isolate_maximum(self) -> None:
+        """In a confident row, make the logits relative to the maximum's, which is 0.
+
+        Its gradient is then the sum of the others', and not a difference of two values near 1.
+        """
+        constant = self.logits.detach()
+        is_pivot = (constant == 0) & (constant.exp().sum(self._dim, keepdim=True) < 1.5)
+        self._pivot = self.logits.masked_fill(~is_pivot, 0).sum(self._dim, keepdim=True)
+        self.logits = (self.logits - self._pivot).masked_fill(is_pivot, 0)
+        self._offset = self._offset + self._pivot
 
     def _scale(self, row_max: Tensor, dim: int, factor: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits and what was subtracted from them.
@@ -106,20 +119,20 @@ class Softmax:
         As in the kernels, that sum is divided by the temperature last, so it can be finite.
         """
         is_overflow = (self.logits == -inf) & (self.shifted_input > -inf) & (weights != 0)
-        terms = weights.masked_fill(~is_overflow, 0) * self.shifted_input.masked_fill(
-            ~is_overflow, 0
-        )
+        weights = weights.masked_fill(~is_overflow, 0)
+        terms = weights * self.shifted_input.masked_fill(~is_overflow, 0)
         weighted_sum = terms.sum(self._dim, keepdim=True) * self._inverse_temperature
+        weighted_sum = weighted_sum - weights.sum(self._dim, keepdim=True) * self._pivot
         return self.logits.masked_fill(is_overflow, 0), weighted_sum
 
     def compute_probs(self) -> Tensor:
         return block_zeros(self._exp / self.sum_exp)
 
     def compute_log_probs(self) -> Tensor:
-        return self.logits - self.sum_exp.log()
+        return self.logits - self.log_sum_exp
 
     def compute_logsumexp(self) -> Tensor:
-        return self._offset + self.sum_exp.log()
+        return self._offset + self.log_sum_exp
 
 
 def compute_expectation(probs: Tensor, value: Tensor, dim: int) -> Tensor:

@@ -214,10 +214,10 @@ def parse_filters(
 
 def parse_seed(
     seed: PerRowInt | None, offset: PerRowInt | None, like: Tensor
-) -> tuple[int, int, Tensor | None, Tensor | None]:
-    """Return the two scalars, and their tensors. A negative seed selects the generator."""
+) -> tuple[int, int, bool, Tensor | None, Tensor | None]:
+    """Return the two scalars, whether one seed serves the batch, and their tensors."""
     if seed is None and offset is None:
-        return -1, 0, None, None
+        return -1, 0, True, None, None  # A negative seed selects the generator.
     if seed is None or offset is None:
         raise ValueError(
             "seed and offset must be given together, got only "
@@ -231,7 +231,8 @@ def parse_seed(
         # Inductor counts a symbol as an input of each operator that reads its result, unless a
         # generated kernel lies between them.
         offset, offset_tensor = 0, torch.ops.torchext.wrap_integer(offset, like.device).abs()
-    return seed, offset, seed_tensor, offset_tensor
+    has_batch_seed = seed_tensor is None or bool(seed_tensor.numel() == 1)
+    return seed, offset, has_batch_seed, seed_tensor, offset_tensor
 
 
 def check_per_row_tensors(layout: RowLayout, *tensors: Tensor | None) -> None:

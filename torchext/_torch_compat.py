@@ -11,6 +11,7 @@ from torch._C import (
     _are_functorch_transforms_active,
     _AutoDispatchBelowAutograd,
     _is_torch_function_mode_enabled,
+    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad, profiler
@@ -40,10 +41,11 @@ def trace_as[F: Callable[..., Any]](substitute: Callable[..., Any]) -> Callable[
 
 
 def is_dispatcher_observed() -> bool:
-    """Whether a mode, the profiler or a `torch.func` transform must see each operator call."""
+    """Whether a mode, the profiler, a tracer or a `torch.func` transform must see each call."""
     return bool(
         _is_torch_function_mode_enabled()
         or _len_torch_dispatch_stack()
+        or _is_tracing()
         or profiler._is_profiler_enabled
         or _are_functorch_transforms_active()
     )
@@ -76,8 +78,9 @@ def is_legacy_batched(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
-def is_backward_running() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def get_backward_pass_id() -> int:
+    """Return -1 outside a backward pass."""
+    return torch._C._current_graph_task_id()
 
 
 def is_graph_retained() -> bool:
@@ -119,6 +122,14 @@ def get_next_sequence_number() -> int:
 def get_reference_count(tensor: Tensor) -> int:
     """Count the C++ references, of which all Python references together are one."""
     return tensor._use_count()
+
+
+def get_storage_reference_count(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def get_version(tensor: Tensor) -> int:
+    return tensor._version
 
 
 def get_view_base(tensor: Tensor) -> Tensor:
@@ -165,6 +176,17 @@ def all_reduce_sum(tensor: Tensor, group_name: str) -> Tensor:
 def get_output_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """Return the hooks that receive the module's output or the gradient of that output."""
     registries = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for registry in registries for hook in registry.values()]
+
+
+def get_global_output_hooks() -> list[Callable[..., Any]]:
+    """The same, for the hooks that apply to every module."""
+    module = torch.nn.modules.module
+    registries = (
+        module._global_forward_hooks,
+        module._global_backward_pre_hooks,
+        module._global_backward_hooks,
+    )
     return [hook for registry in registries for hook in registry.values()]
 
 

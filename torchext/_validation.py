@@ -72,6 +72,14 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
+def check_not_nested(*values: Any) -> None:
+    if any(isinstance(x, Tensor) and x.is_nested for x in values):
+        raise NotImplementedError(
+            "torchext takes a nested tensor only as the input of a softmax function, with "
+            "layout=torch.jagged"
+        ) from None
+
+
 def split_scalar_or_tensor(
     value: float, like: Tensor, default: float
 ) -> tuple[float, Tensor | None]:

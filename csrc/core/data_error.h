@@ -14,7 +14,6 @@ enum class DataError : uint8_t {
   kLabel,
   kLength,
   kDraftToken,
-  kTokenId,
   kBiasIndex,
   kPromptLength,
   kRepetitionPenalty,
@@ -38,8 +37,6 @@ constexpr const char* get_error_message(DataError error) {
       return "a class index must be ignore_index or an integer in [0, class_count)";
     case DataError::kLength:
       return "lengths must be in [0, class_count]";
-    case DataError::kTokenId:
-      return "token_ids must be below class_count";
     case DataError::kBiasIndex:
       return "bias_index must be below class_count";
     case DataError::kPromptLength:
@@ -61,7 +58,7 @@ constexpr const char* get_error_message(DataError error) {
     case DataError::kOffset:
       return "offset must be non-negative in every row";
     case DataError::kDraftToken:
-      return "draft_tokens must be in [0, class_count)";
+      return "draft_tokens must be below class_count";
     case DataError::kDraftProb:
       return "draft_probs must be from 0 to 1";
     case DataError::kWeight:

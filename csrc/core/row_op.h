@@ -25,9 +25,11 @@
 //   load(operand), store(output)   an absent output ignores a store
 //   set(operand, f, sources...)    changes only the tile, so an input may be overwritten too
 //   max(input), sum(f, sources...) f may return an Array, for several sums in one pass
+//   sum_without_label(f, source)   see separates_label; f(kNeutralValue<source>) must be 0
 //   find_negated_argmax(input, tile_max)   see kHasArgmax
 //   set_and_sum(output, f, sources...), set_pair(output, other_output, f, sources...)
-//   add_at_label(output, amount), add_at_labels(output, amounts, factor, sorted_labels)
+//   add_at_label(output, first, second)    adds the two amounts in that order
+//   add_at_labels(output, amounts, factor, sorted_labels)
 #pragma once
 
 #include "core/array.h"
@@ -82,6 +84,11 @@ struct RowOpBase : RowParams {
   TORCHEXT_INLINE void load_tile(auto&, const auto&) const {}
   TORCHEXT_INLINE void finish_row(auto&, auto&, const auto&) const {}
 };
+
+// What sum_without_label may pass to its formula in place of the label's value.
+template <class Ref>
+inline constexpr float kNeutralValue =
+    std::is_same_v<Ref, InputRef> ? -Limits<float>::infinity() : 0;
 
 template <class AccessorOrTile>
 using ValueTypeOf = typename AccessorOrTile::ValueType;

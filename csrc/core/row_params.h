@@ -14,6 +14,8 @@ struct RowParams : RowLayout {
   TensorRef labels;
   int64_t label_count = 1;  // For each row.
   int64_t ignore_index = kNoLabel;
+  // A tile's sum_without_label omits the row's one label. Otherwise it is an ordinary sum.
+  bool separates_label = false;
   // A shard has class_count of vocab_size classes, from vocab_start on.
   int64_t vocab_start = 0, vocab_size = 0;
 

@@ -104,6 +104,19 @@ TORCHEXT_INLINE Vector multiply_or_zero(Vector weight, Vector value) {
   return select(weight != Vector(0), weight * value, Vector(0));
 }
 
+// a * b, where a 0 on either side gives 0.
+template <class Vector>
+TORCHEXT_INLINE Vector multiply_nonzero(Vector a, Vector b) {
+  return select((a != Vector(0)) & (b != Vector(0)), a * b, Vector(0));
+}
+
+// log(1 + x) for x >= 0. A small x gets back the digits that the sum has lost.
+template <class Vector>
+TORCHEXT_INLINE Vector log_one_plus(Vector x) {
+  const Vector sum = Vector(1) + x;
+  return log(sum) + select(x < Vector(1), x - (sum - Vector(1)), Vector(0));
+}
+
 // NaN propagates.
 template <class Vector>
 TORCHEXT_INLINE Vector clamp_min(Vector value, Vector bound) {

@@ -118,4 +118,5 @@ template void for_each_row(const CorrectSampledClassGrads&, int64_t, DeviceConte
 
 }  // namespace torchext
 
+TORCHEXT_INSTANTIATE_ROW_OP(RefineSampleLogProb);
 TORCHEXT_INSTANTIATE_ROW_OP(MultinomialBackward);

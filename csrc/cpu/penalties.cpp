@@ -74,7 +74,7 @@ __attribute__((noinline)) void penalize_row(const PenaltyParams& params, const R
     if (class_index >= 0) find_history(class_index).bias += params.read_bias_value(row, i);
   });
   for_each_index(params.token_ids, row, params.token_count, [&](int64_t i, int64_t class_index) {
-    if (class_index < 0) return;
+    if (uint64_t(class_index) >= uint64_t(params.class_count)) return;  // See read_token_id.
     ClassHistory& history = find_history(class_index);
     ++(i < penalties.prompt_length ? history.prompt_count : history.generated_count);
   });
@@ -94,16 +94,8 @@ void check_penalties(const PenaltyParams& params) {
   parallel_for(params.get_row_count(), row_cost, [&](int64_t begin, int64_t end) {
     for (int64_t row_index = begin; row_index < end; ++row_index) {
       const RowCoordinates row = params.unravel_row_index(row_index);
-      const auto check_indices = [&](const TensorRef& indices, int64_t count, DataError error) {
-        int64_t largest = kNoClass;
-        for_each_index(indices, row, count, [&](int64_t, int64_t class_index) {
-          largest = std::max(largest, class_index);
-        });
-        if (largest >= params.class_count) params.report_error(error, row, double(largest));
-      };
       params.read_penalties(row);
-      check_indices(params.bias_index, params.bias_count, DataError::kBiasIndex);
-      check_indices(params.token_ids, params.token_count, DataError::kTokenId);
+      for (int64_t i = 0; i < params.bias_count; ++i) params.read_bias_index(row, i);
     }
   });
 }

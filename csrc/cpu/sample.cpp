@@ -121,8 +121,8 @@ class DraftVerifier {
       alignas(kVectorBytes) ComputeType draft_probs[kSegmentSize + Vector::kLaneCount];
       Vector(0).store(draft_probs + size);
       gather(probs, {probs.get_offset(row, first), probs.class_stride, size}, draft_probs);
-      return f([&, weights, total = Vector(total)](Vector x, int64_t i) {
-        return compute_residual(weights(x, i), total, Vector::load(draft_probs + (i - first)));
+      return f([&, weights, scale = Vector(total * token.prob_scale)](Vector x, int64_t i) {
+        return compute_residual(weights(x, i), scale, Vector::load(draft_probs + (i - first)));
       });
     };
     filtered_.rebuild_tree([&](int64_t segment) {
@@ -157,7 +157,7 @@ void store_capped_and_masked(const CapAndMaskParams& params, const RowCoordinate
                              int64_t first) {
   using Vector = Vec<ComputeType>;
   const CapAndMask cap_and_mask = params.cap_and_mask;
-  const BitmaskRow bitmask(cap_and_mask.bitmask, row);
+  const BitmaskRow bitmask(cap_and_mask, row);
   const int size = std::min<int64_t>(kSegmentSize, params.class_count - first);
   const auto get_span = [&](const TensorRef& ref) {
     return StridedSpan{ref.get_offset(row, first), ref.class_stride, size};

@@ -40,8 +40,8 @@ class TopLogProbKernel {
       const FlushSubnormals flush;
       for (int64_t tile = begin; tile < end; ++tile) reduce_tile(tile);
     });
-    const SoftmaxStatistics<ComputeType> statistics = merge_tiles();
-    if (statistics.sum_exp > 0 && params_.k > 0) sort_candidates(collect(find_lower_bound()));
+    const LogSoftmaxStatistics<ComputeType> statistics = merge_tiles();
+    if (statistics.get_sum_exp() > 0 && params_.k > 0) sort_candidates(collect(find_lower_bound()));
     params_.store_statistics(row, statistics);
     params_.store_results(row, statistics, scale_.inverse_temperature.v[0], candidates_, 0, 1);
   }
@@ -113,17 +113,38 @@ class TopLogProbKernel {
     tile_maxima_[tile] = tile_max.v[0];
   }
 
-  SoftmaxStatistics<ComputeType> merge_tiles() const {
+  LogSoftmaxStatistics<ComputeType> merge_tiles() const {
     ComputeType row_max = Limits<ComputeType>::lowest();
     for (int64_t t = 0; t < tile_count_; ++t) row_max = std::max(row_max, tile_maxima_[t]);
-    double sum_exp = 0;
-    for (int64_t t = 0; t < tile_count_; t += kLaneCount) {
-      const Vector terms = Vector::load(tile_sums_ + t) *
-                           scale_.exp(Vector::load(tile_maxima_ + t) - Vector(row_max));
-      for (int lane = 0; lane < kLaneCount && t + lane < tile_count_; ++lane)
-        sum_exp += terms.v[lane];
+    const auto sum_tiles = [&] {
+      double sum = 0;
+      for (int64_t t = 0; t < tile_count_; t += kLaneCount) {
+        const Vector terms = Vector::load(tile_sums_ + t) *
+                             scale_.exp(Vector::load(tile_maxima_ + t) - Vector(row_max));
+        for (int lane = 0; lane < kLaneCount && t + lane < tile_count_; ++lane)
+          sum += terms.v[lane];
+      }
+      return sum;
+    };
+    double tail_sum = sum_tiles() - 1;
+    if (tail_sum >= 0 && tail_sum < 0.5) {  // The sum has lost digits to the one maximum's term.
+      remove_maximum(std::find(tile_maxima_, tile_maxima_ + tile_count_, row_max) - tile_maxima_);
+      tail_sum = sum_tiles();
     }
-    return SoftmaxStatistics<ComputeType>::make(row_max, ComputeType(sum_exp));
+    return LogSoftmaxStatistics<ComputeType>::make(row_max, ComputeType(tail_sum));
+  }
+
+  // Sums the tile again, without its maximum.
+  void remove_maximum(int64_t tile) const {
+    alignas(kCacheLineBytes) ComputeType buffer[kTileSize + kLaneCount];
+    const int size = std::min<int64_t>(kTileSize, params_.class_count - tile * kTileSize);
+    const ComputeType* values = load(tile * kTileSize, size, buffer);
+    const Vector tile_max(tile_maxima_[tile]);
+    const Vector sum = sum_in_blocks(ceil_div(size, kLaneCount), [&](int64_t k) {
+      const Vector x = Vector::load(values + k * kLaneCount);
+      return select(x == tile_max, Vector(0), scale_.exp(x - tile_max));
+    });
+    tile_sums_[tile] = horizontal_reduce(sum, kAdd).v[0];
   }
 
   // At least k logits reach the result, and at most 2 * k lane maxima exceed it.

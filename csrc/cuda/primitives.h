@@ -130,14 +130,14 @@ TORCHEXT_INLINE int64_t prevent_hoisting(int64_t value) {
   return value;
 }
 
-// Makes the optimizer keep a global address, instead of deriving it again for each access.
+// Makes the optimizer keep an integer or a global address, instead of deriving it for each use.
 template <class T>
-TORCHEXT_INLINE T* keep_in_register(T* address) {
+TORCHEXT_INLINE T keep_in_register(T value) {
 #ifdef __CUDA_ARCH__
-  asm("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
+  asm("" : "+l"(value));
+  if constexpr (std::is_pointer_v<T>) __builtin_assume(__isGlobal(value));
 #endif
-  return address;
+  return value;
 }
 
 // The index of the lowest set bit, or -1.

@@ -36,7 +36,7 @@ struct CachedSampleKernel {
     }
     row.wait_until_loaded();
     if (params.cap_and_mask.is_enabled()) {
-      const BitmaskRow bitmask(params.cap_and_mask.bitmask, coordinates);
+      const BitmaskRow bitmask(params.cap_and_mask, coordinates);
       row.transform(
           int(params.class_count), [&](int class_index) { return bitmask.load_bits(class_index); },
           [&](float x, uint32_t bits, int) { return params.cap_and_mask.apply(x, bits & 1); });
@@ -69,7 +69,7 @@ struct CachedSampleKernel {
       const uint64_t weight = get_weight(arguments.draft_logit, int(token.class_index));
       is_accepted = token.is_accepted(double(weight), double(total), arguments.random);
       if (is_accepted) break;
-      compute_residuals(row, weights, float(total) / get_weight.unit);
+      compute_residuals(row, weights, float(double(total) * token.prob_scale) / get_weight.unit);
       has_residuals = prevent_hoisting(true);
     }
 
@@ -88,7 +88,7 @@ struct CachedSampleKernel {
 
   TORCHEXT_DEVICE void compute_residuals(const CachedRow& row,
                                          const ThresholdedExpWeights<float, int>& weights,
-                                         float total_weight) const {
+                                         float draft_scale) const {
     const TensorRef& probs = params.draft.probs;
     const int64_t row_offset = probs.get_offset(row.get_storage().arguments.coordinates);
     dispatch_storage<AnyFloating>(probs.dtype, [&]<class StorageType>(StorageType) {
@@ -97,7 +97,7 @@ struct CachedSampleKernel {
           int(params.class_count),
           [&](int class_index) { return row_probs[class_index * probs.class_stride]; },
           [&](float x, StorageType prob, int class_index) {
-            return compute_residual(weights(x, class_index), total_weight, convert<float>(prob));
+            return compute_residual(weights(x, class_index), draft_scale, convert<float>(prob));
           });
     });
   }
@@ -132,8 +132,8 @@ struct SegmentedLogitSampler {
   int64_t segment_count;
   ComputeType* segment_maxima;
   ThresholdedExpWeights<ComputeType>* row_weights;
-  // With draft probabilities: the total weight of each row that rejects its token, and otherwise 0.
-  ComputeType* rejected_totals;
+  // With draft probabilities: compute_residual's scale if a row rejects its token, and otherwise 0.
+  ComputeType* draft_scales;
 
   TORCHEXT_DEVICE bool needs_segment(int64_t row_index, int64_t segment_index) const {
     const Threshold<ComputeType> threshold{row_weights[row_index].threshold,
@@ -151,7 +151,7 @@ struct SegmentedLogitSampler {
                               const SegmentTree& tree, int64_t sample_index) const {
     const ThresholdedExpWeights<ComputeType> weights = row_weights[row_index];
     const RandomStream random = params.make_stream(row.coordinates);
-    if (rejected_totals) rejected_totals[row_index] = 0;
+    if (draft_scales) draft_scales[row_index] = 0;
     if (!(abs(weights.exp_weights.row_max) < infinity<ComputeType>()))
       return params.store_sample(row.coordinates, sample_index, params.invalid_index);
     const DraftToken token = params.draft.load_token(row.coordinates, params.class_count);
@@ -159,7 +159,7 @@ struct SegmentedLogitSampler {
     const ComputeType logit = load_logit<ComputeType>(params, row.coordinates, token.class_index);
     if (token.is_accepted(weights(logit, token.class_index), tree.get_total(), random))
       return params.store_sample(row.coordinates, 0, token.class_index);
-    rejected_totals[row_index] = ComputeType(tree.get_total());
+    draft_scales[row_index] = ComputeType(tree.get_total() * token.prob_scale);
   }
 
   template <class Weights>
@@ -175,7 +175,7 @@ struct SegmentedLogitSampler {
 template <class ComputeType>
 struct SegmentedResidualSampler : SegmentedLogitSampler<ComputeType> {
   TORCHEXT_DEVICE bool needs_segment(int64_t row_index, int64_t segment_index) const {
-    return this->rejected_totals[row_index] > 0 &&
+    return this->draft_scales[row_index] > 0 &&
            SegmentedLogitSampler<ComputeType>::needs_segment(row_index, segment_index);
   }
 
@@ -186,27 +186,27 @@ struct SegmentedResidualSampler : SegmentedLogitSampler<ComputeType> {
 
   TORCHEXT_DEVICE void sample(int64_t row_index, const GlobalRow<ComputeType>& row,
                               const SegmentTree& tree, int64_t) const {
-    if (this->rejected_totals[row_index] == 0) return;
+    if (this->draft_scales[row_index] == 0) return;
     this->draw_sample(row, tree, make_residual(row_index),
                       this->params.make_stream(row.coordinates), 0);
   }
 
   struct Residual {
     ThresholdedExpWeights<ComputeType> weights;
-    ComputeType total_weight;
+    ComputeType draft_scale;
     const TensorRef& probs;
     int64_t row_offset;
 
     TORCHEXT_DEVICE ComputeType operator()(ComputeType x, int64_t class_index) const {
       return compute_residual(
-          weights(x, class_index), total_weight,
+          weights(x, class_index), draft_scale,
           probs.load_float<ComputeType>(row_offset + class_index * probs.class_stride));
     }
   };
 
   TORCHEXT_DEVICE Residual make_residual(int64_t row_index) const {
     const TensorRef& probs = this->params.draft.probs;
-    return {this->row_weights[row_index], this->rejected_totals[row_index], probs,
+    return {this->row_weights[row_index], this->draft_scales[row_index], probs,
             probs.get_offset(this->params.unravel_row_index(row_index))};
   }
 };
@@ -255,7 +255,7 @@ struct StoreCappedAndMasked : CapAndMaskParams {
     const int64_t first = (thread_index - lane) * kClassesPerThread + lane;
     if (first >= class_count) return;
     const RowCoordinates row = unravel_row_index(row_index);
-    const BitmaskRow bitmask(cap_and_mask.bitmask, row);
+    const BitmaskRow bitmask(cap_and_mask, row);
     const int64_t remaining_count = class_count - first;
     const StridedAccess<AnyFloating, int64_t, 1, kClassesPerThread> access{
         row, first, kWarpSize, remaining_count < INT32_MAX ? int(remaining_count) : INT32_MAX};
@@ -302,7 +302,7 @@ void launch_segmented_sampler(LogitSamplingParams params, DeviceContext& context
          {row_count, block_size, sizeof(typename ThresholdKernel<ComputeType>::Shared)}, context);
   if (params.sample_count > 0)
     sample_segmented_rows<ComputeType>(sampler, params.sample_count, context);
-  if (sampler.rejected_totals)
+  if (sampler.draft_scales)
     sample_segmented_rows<ComputeType>(SegmentedResidualSampler<ComputeType>{sampler}, 1, context);
 }
 

@@ -4,7 +4,7 @@
 
 #include "cuda/row/row_kernel.h"
 
-TORCHEXT_INSTANTIATE_ROW_OP(LossReduction);         // Every loss.
-TORCHEXT_INSTANTIATE_ROW_OP(LogProb);               // log_prob, and compute_mean_logit.
+TORCHEXT_INSTANTIATE_ROW_OP(LossReduction);         // Every loss, and verify_draft_tokens.
+TORCHEXT_INSTANTIATE_ROW_OP(LogProb);               // log_prob, and bind_mean_logit.
 TORCHEXT_INSTANTIATE_ROW_OP(CrossEntropyBackward);  // cross_entropy and distributed.
 TORCHEXT_INSTANTIATE_ROW_OP(LogProbBackward);       // log_prob and distributed.

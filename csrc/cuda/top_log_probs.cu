@@ -14,17 +14,29 @@ TORCHEXT_DEVICE ComputeType reduce_warp_max(ComputeType x) {
   return reduce_warp(x, [](ComputeType a, ComputeType b) { return maximum(a, b); });
 }
 
+// A warp's sum of exponentials minus 1. Terms of 1 are counted apart, since they would absorb the
+// small ones.
 template <class ComputeType>
-TORCHEXT_DEVICE ComputeType reduce_warp_sum(ComputeType x) {
-  return reduce_warp(x, [](ComputeType a, ComputeType b) { return a + b; });
-}
+struct TailSum {
+  ComputeType fraction_sum = 0, one_count = 0;
+
+  TORCHEXT_DEVICE void add(ComputeType term) { term == 1 ? one_count += 1 : fraction_sum += term; }
+
+  TORCHEXT_DEVICE ComputeType reduce() const {
+    const uint32_t lanes_with_one = ballot(one_count > 0);
+    const bool subtracts =
+        get_lane_index() == (lanes_with_one ? find_first_set(lanes_with_one) : 0);
+    return reduce_warp((one_count - subtracts) + fraction_sum,
+                       [](ComputeType a, ComputeType b) { return a + b; });
+  }
+};
 
 template <class ComputeType>
 struct SegmentedRows {
   TopLogProbParams params;
   int64_t segment_count;
-  // A row_max may be -inf, and its sum_exp is then relative to the lowest finite value.
-  SoftmaxStatistics<ComputeType>* segments;
+  // A row_max may be -inf, and its tail_sum is then -1 or NaN.
+  LogSoftmaxStatistics<ComputeType>* segments;
 
   TORCHEXT_DEVICE TemperatureScale<ComputeType> load_scale(const RowCoordinates& row) const {
     return TemperatureScale<ComputeType>::make(ComputeType(params.read_temperature(row)));
@@ -51,17 +63,18 @@ struct SegmentKernel : SegmentedRows<ComputeType> {
     TORCHEXT_UNROLL
     for (int s = 0; s < kSegmentsPerWarp; ++s) {
       const ComputeType* x = logits + s * kSegmentItemCount;
-      ComputeType segment_max = -infinity<ComputeType>(), sum_exp = 0;
+      ComputeType segment_max = -infinity<ComputeType>();
       TORCHEXT_UNROLL
       for (int i = 0; i < kSegmentItemCount; ++i) segment_max = maximum(segment_max, x[i]);
       segment_max = reduce_warp_max(segment_max);
       const ComputeType finite_max = maximum(segment_max, Limits<ComputeType>::lowest());
+      TailSum<ComputeType> sum;
       TORCHEXT_UNROLL
-      for (int i = 0; i < kSegmentItemCount; ++i) sum_exp += scale.exp(x[i] - finite_max);
-      sum_exp = reduce_warp_sum(sum_exp);
+      for (int i = 0; i < kSegmentItemCount; ++i) sum.add(scale.exp(x[i] - finite_max));
+      const ComputeType tail_sum = sum.reduce();
       if (get_lane_index() == 0 && first_segment + s < this->segment_count)
         this->segments[row_index * this->segment_count + first_segment + s] = {segment_max,
-                                                                               sum_exp};
+                                                                               tail_sum};
     }
   }
 
@@ -125,14 +138,14 @@ struct SelectKernel : SegmentedRows<ComputeType> {
     const int64_t k = params.k, segment_count = this->segment_count, row_index = get_block_index();
     const RowCoordinates row = params.unravel_row_index(row_index);
     const TemperatureScale<ComputeType> scale = this->load_scale(row);
-    const SoftmaxStatistics<ComputeType>* segments = this->segments + row_index * segment_count;
-    const SoftmaxStatistics<ComputeType> statistics = merge_segments(segments, scale);
+    const LogSoftmaxStatistics<ComputeType>* segments = this->segments + row_index * segment_count;
+    const LogSoftmaxStatistics<ComputeType> statistics = merge_segments(segments, scale);
     uint32_t* counter = reinterpret_cast<uint32_t*>(shared);
     Item* best_segments =
         global_items ? global_items + row_index * capacity : reinterpret_cast<Item*>(shared) + 1;
     Item* best_logits = best_segments + k;
 
-    if (statistics.sum_exp > 0 && k > 0) {
+    if (statistics.get_sum_exp() > 0 && k > 0) {
       if (get_thread_index() == 0) *counter = 0;
       const auto get_segment = [&](int64_t i) { return Item{segments[i].row_max, i}; };
       select(segment_count, get_segment, make_last_item(), best_segments, counter);
@@ -161,18 +174,22 @@ struct SelectKernel : SegmentedRows<ComputeType> {
   TORCHEXT_DEVICE static Item make_last_item() { return {-infinity<ComputeType>(), INT64_MAX}; }
 
   // Every warp computes the same result, which takes no barrier.
-  TORCHEXT_DEVICE SoftmaxStatistics<ComputeType> merge_segments(
-      const SoftmaxStatistics<ComputeType>* segments, TemperatureScale<ComputeType> scale) const {
+  TORCHEXT_DEVICE LogSoftmaxStatistics<ComputeType> merge_segments(
+      const LogSoftmaxStatistics<ComputeType>* segments,
+      TemperatureScale<ComputeType> scale) const {
     ComputeType row_max = Limits<ComputeType>::lowest();
     TORCHEXT_UNROLL_BY(8)
     for (int64_t i = get_lane_index(); i < this->segment_count; i += kWarpSize)
       row_max = maximum(row_max, segments[i].row_max);
     row_max = reduce_warp_max(row_max);
-    double sum_exp = 0;
+    TailSum<double> sum;
     TORCHEXT_UNROLL_BY(8)
-    for (int64_t i = get_lane_index(); i < this->segment_count; i += kWarpSize)
-      sum_exp += segments[i].sum_exp * scale.exp(segments[i].row_max - row_max);
-    return SoftmaxStatistics<ComputeType>::make(row_max, ComputeType(reduce_warp_sum(sum_exp)));
+    for (int64_t i = get_lane_index(); i < this->segment_count; i += kWarpSize) {
+      const ComputeType factor = scale.exp(segments[i].row_max - row_max);
+      sum.add(factor);
+      sum.fraction_sum += segments[i].tail_sum * factor;
+    }
+    return LogSoftmaxStatistics<ComputeType>::make(row_max, ComputeType(sum.reduce()));
   }
 
   // Of the `source_count` values of get_item that precede `bound`, leaves the first k in `items`,
@@ -214,7 +231,7 @@ void launch_kernels(const TopLogProbParams& params, DeviceContext& context) {
   const int64_t segment_count = ceil_div(params.class_count, kSegmentClassCount);
   const SegmentedRows<ComputeType> rows{
       params, segment_count,
-      allocate<SoftmaxStatistics<ComputeType>>(context, row_count * segment_count)};
+      allocate<LogSoftmaxStatistics<ComputeType>>(context, row_count * segment_count)};
   const int64_t warps_per_row = ceil_div(segment_count, Reduce::kSegmentsPerWarp);
   launch(Reduce{rows, warps_per_row},
          {ceil_div(row_count * warps_per_row, Reduce::kMaxBlockSize / kWarpSize),

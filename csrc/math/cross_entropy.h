@@ -10,23 +10,17 @@
 
 namespace torchext {
 
-// The last two cover only the dense part of u.
+// sum_exp lacks a separated label's term. The last two cover only the dense part of u.
 template <class Vector>
 struct CrossEntropyState {
   Vector row_max, sum_exp, target_weight_sum, target_dot_logits;
-
-  // The state of a single logit of 0, from which every derived value is finite.
-  TORCHEXT_INLINE CrossEntropyState reset_if_ignored(Vector is_valid_row) const {
-    return {select_valid(is_valid_row, row_max), select_valid(is_valid_row, sum_exp, Vector(1)),
-            select_valid(is_valid_row, target_weight_sum),
-            select_valid(is_valid_row, target_dot_logits)};
-  }
 };
 
 // What the backward pass needs of the forward pass.
 template <class Vector>
 struct CrossEntropyStatistics {
-  Vector row_max, sum_exp, target_weight_sum;
+  LogSoftmaxStatistics<Vector> softmax;
+  Vector target_weight_sum;
 };
 
 // The parameters of every cross-entropy functor, and the forward formulas that several share.
@@ -35,14 +29,15 @@ struct CrossEntropyParams : LossParams {
   Softcap softcap;
   double z_loss = 0;
   TensorRef loss_factor{.float_constant = 1};  // The public row_weight, which no divisor includes.
-  PerRowRef row_max, sum_exp, target_weight_sum;
+  PerRowRef row_max, tail_sum, target_weight_sum;
 
   StatisticList get_statistics() {
-    return {&row_max, &sum_exp, targets.is_dense() ? &target_weight_sum : nullptr};
+    return {&row_max, &tail_sum, targets.is_dense() ? &target_weight_sum : nullptr};
   }
 
   TORCHEXT_INLINE void visit_default_options(auto visit) {
     targets.visit_default_options(visit);
+    visit(separates_label, true);
     visit(softcap.cap, 0);
     visit(grad_output, Dtype::kFloat32);
     visit(loss_factor, Dtype::kFloat32);
@@ -56,9 +51,9 @@ struct CrossEntropyParams : LossParams {
                                                           TemperatureScale<Vector> scale) const {
     if (targets.is_dense()) targets.load_dense(tile);
     const Vector tile_max = compute_tile_max(tile, input);
-    if (!targets.is_dense())
-      return {tile_max, compute_sum_exp(tile, input, scale, tile_max), Vector(0), Vector(0)};
-    return reduce_dense(tile, scale, tile_max);
+    if (targets.is_dense()) return reduce_dense(tile, scale, tile_max);
+    return {tile_max, compute_sum_exp_without_label(tile, input, scale, tile_max), Vector(0),
+            Vector(0)};
   }
 
   template <class Tile, class Vector>
@@ -95,17 +90,23 @@ struct CrossEntropyParams : LossParams {
     return targets.is_soft ? Vector(0) : softcap.apply(accessor.load_at_label(input));
   }
 
+  // A row that is not `is_read` has an arbitrary state, and gets finite statistics.
   template <class Accessor, class Row, class Vector>
   TORCHEXT_INLINE CrossEntropyStatistics<Vector> store_loss(Accessor& accessor, const Row& row,
                                                             const CrossEntropyState<Vector>& state,
-                                                            Vector target_logit) const {
-    const auto softmax = SoftmaxStatistics<Vector>::make(state.row_max, state.sum_exp);
-    const Vector log_sum_exp_shifted = log(softmax.sum_exp);
+                                                            Vector target_logit,
+                                                            Vector is_read) const {
+    const Vector shifted_logit = target_logit - state.row_max;
+    const Vector label_exp =
+        select_valid(row.is_valid_row, compute_label_exp(*this, row.scale, shifted_logit));
+    const auto softmax =
+        LogSoftmaxStatistics<Vector>::make(state.row_max, state.sum_exp, label_exp, is_read);
+    const Vector log_sum_exp_shifted = softmax.compute_log_sum_exp();
     const Vector weight = targets.load_row_weight(accessor, row.is_valid_row);
     const Vector label_weight = targets.get_label_weight(weight);
-    const Vector weight_sum = state.target_weight_sum + label_weight;
-    const Vector dot =
-        state.target_dot_logits + multiply_or_zero(label_weight, target_logit - softmax.row_max);
+    const Vector weight_sum = select_valid(is_read, state.target_weight_sum) + label_weight;
+    const Vector dot = select_valid(is_read, state.target_dot_logits) +
+                       multiply_or_zero(label_weight, shifted_logit);
     const Vector factor = select_valid(row.is_valid_row, accessor.load(loss_factor));
     Vector loss = multiply_or_zero(factor, multiply_or_zero(weight_sum, log_sum_exp_shifted) -
                                                dot * row.scale.inverse_temperature);
@@ -119,14 +120,14 @@ struct CrossEntropyParams : LossParams {
     }
     accessor.store(row_loss, loss);
     accessor.store(row_weight, weight);
-    return {softmax.row_max, softmax.sum_exp, weight_sum};
+    return {softmax, weight_sum};
   }
 
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void store_statistics(Accessor& accessor,
                                         const CrossEntropyStatistics<Vector>& statistics) const {
-    accessor.store(row_max, statistics.row_max);
-    accessor.store(sum_exp, statistics.sum_exp);
+    accessor.store(row_max, statistics.softmax.row_max);
+    accessor.store(tail_sum, statistics.softmax.tail_sum);
     accessor.store(target_weight_sum, statistics.target_weight_sum);
   }
 };
@@ -165,8 +166,8 @@ struct CrossEntropy : CrossEntropyParams {
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
                                   const State<Vector>& state) const {
-    store_statistics(accessor, store_loss(accessor, row, state.reset_if_ignored(row.is_valid_row),
-                                          load_target_logit(accessor)));
+    store_statistics(
+        accessor, store_loss(accessor, row, state, load_target_logit(accessor), row.is_valid_row));
   }
 };
 
@@ -201,18 +202,19 @@ struct SoftmaxWithCrossEntropy : CrossEntropyParams {
     if (targets.is_dense()) targets.load_dense(tile);
     State<Vector> state{compute_tile_max(tile, input)};
     if (targets.is_dense()) state = reduce_dense(tile, row.scale, state.row_max);
-    state.sum_exp = cache_and_sum_exp(tile, softmax, input, row.scale, state.row_max);
+    tile.set(softmax, [&](Vector x) { return row.scale.exp(x - state.row_max); }, input);
+    state.sum_exp = tile.sum_without_label([](Vector exponential) { return exponential; }, softmax);
     return state;
   }
 
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
                                   const State<Vector>& state) const {
-    auto statistics = store_loss(accessor, row, state, load_target_logit(accessor));
+    auto statistics = store_loss(accessor, row, state, load_target_logit(accessor), Vector(1));
     statistics.target_weight_sum = multiply_or_zero(row.is_valid_row, statistics.target_weight_sum);
     store_statistics(accessor, statistics);
-    row.row_max = statistics.row_max;
-    row.inverse_sum_exp = Vector(1) / statistics.sum_exp;
+    row.row_max = statistics.softmax.row_max;
+    row.inverse_sum_exp = Vector(1) / statistics.softmax.get_sum_exp();
   }
 
   template <class Tile, class Vector>
@@ -224,17 +226,20 @@ struct SoftmaxWithCrossEntropy : CrossEntropyParams {
   }
 };
 
-// grad_input = exp_coefficient * exp((x - row_max) / T) + dense_coefficient * u, plus
-// grad_at_label.
+// grad_input = exp_coefficient * exp((x - row_max) / T) + dense_coefficient * u, plus a term at
+// the label.
 template <class Vector>
 struct CrossEntropyBackwardRow {
   TemperatureScale<Vector> scale;
-  Vector row_max, sum_exp, mean_logit;
+  Vector row_max, tail_sum, mean_logit;
   Vector grad_row_loss;
-  Vector exp_coefficient, dense_coefficient, grad_at_label;
+  Vector exp_coefficient, dense_coefficient;
+  Vector first_at_label, second_at_label;  // A LabelGradient.
   Vector grad_sum;  // Of grad_input over the row, which z_loss makes nonzero.
 
   TORCHEXT_INLINE Vector compute_exp(Vector x) const { return scale.exp(x - row_max); }
+
+  TORCHEXT_INLINE Vector get_sum_exp() const { return Vector(1) + tail_sum; }
 
   TORCHEXT_INLINE bool has_zero_grad() const {
     return !any((grad_row_loss != Vector(0)) | (grad_sum != Vector(0)));
@@ -260,7 +265,7 @@ struct CrossEntropyBackwardParams : WithGradTemperature<CrossEntropyParams> {
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
   TORCHEXT_INLINE CrossEntropyBackwardRow<Vector> load_backward_row(Accessor& accessor) const {
     return make_backward_row(accessor, load_scale(accessor),
-                             {accessor.load(row_max), accessor.load(sum_exp),
+                             {{accessor.load(row_max), accessor.load(tail_sum)},
                               targets.is_dense() ? accessor.load(target_weight_sum) : Vector(0)});
   }
 
@@ -268,8 +273,8 @@ struct CrossEntropyBackwardParams : WithGradTemperature<CrossEntropyParams> {
   TORCHEXT_INLINE CrossEntropyBackwardRow<Vector> make_backward_row(
       Accessor& accessor, TemperatureScale<Vector> scale,
       CrossEntropyStatistics<Vector> statistics) const {
-    CrossEntropyBackwardRow<Vector> row{scale, statistics.row_max, statistics.sum_exp,
-                                        accessor.load(mean_logit)};
+    CrossEntropyBackwardRow<Vector> row{scale, statistics.softmax.row_max,
+                                        statistics.softmax.tail_sum, accessor.load(mean_logit)};
     const Vector is_valid_row = accessor.is_valid_row();
     const Vector grad = multiply_or_zero(select_valid(is_valid_row, accessor.load(loss_factor)),
                                          accessor.load(grad_output));
@@ -278,16 +283,23 @@ struct CrossEntropyBackwardParams : WithGradTemperature<CrossEntropyParams> {
     row.grad_row_loss = multiply_or_zero(accessor.load(inverse_total_weight), grad);
     const Vector grad_scale = scale.apply_backward(row.grad_row_loss);
     if (z_loss != 0) {
-      const Vector logsumexp = compute_logsumexp(scale, row.row_max, log(row.sum_exp));
+      const Vector logsumexp = compute_logsumexp(scale, row.row_max, log_one_plus(row.tail_sum));
       row.grad_sum =
           multiply_or_zero(scale.apply_backward(grad * accessor.load(inverse_z_loss_weight)),
                            Vector(2 * z_loss) * logsumexp);
     }
     const Vector weight_sum = targets.is_dense() ? statistics.target_weight_sum : label_weight;
-    row.exp_coefficient = multiply_or_zero(multiply_or_zero(grad_scale, weight_sum) + row.grad_sum,
-                                           Vector(1) / row.sum_exp);
+    const Vector inverse_sum_exp = Vector(1) / row.get_sum_exp();
+    const auto compute_coefficient = [&](Vector weight) {
+      return multiply_or_zero(multiply_nonzero(grad_scale, weight) + row.grad_sum, inverse_sum_exp);
+    };
+    row.exp_coefficient = compute_coefficient(weight_sum);
     row.dense_coefficient = -grad_scale;
-    row.grad_at_label = multiply_or_zero(label_weight, -grad_scale);
+    const Vector amount = multiply_or_zero(label_weight, -grad_scale);
+    const auto at_label = LabelGradient<Vector>::make(
+        amount, row.tail_sum, row.exp_coefficient,
+        compute_coefficient(weight_sum - label_weight) + amount * (row.tail_sum * inverse_sum_exp));
+    row.first_at_label = at_label.first, row.second_at_label = at_label.second;
     return row;
   }
 
@@ -307,7 +319,7 @@ struct CrossEntropyBackwardParams : WithGradTemperature<CrossEntropyParams> {
       tile.set(grad_input, compute_grad, input, targets.dense);
     };
     dispatch_multiply(set_grad, row.exp_coefficient, row.dense_coefficient);
-    if (!targets.is_soft) tile.add_at_label(grad_input, row.grad_at_label);
+    if (!targets.is_soft) tile.add_at_label(grad_input, row.first_at_label, row.second_at_label);
   }
 
   // Derives the other gradients from that one, and stores all of them.
@@ -315,7 +327,7 @@ struct CrossEntropyBackwardParams : WithGradTemperature<CrossEntropyParams> {
   TORCHEXT_INLINE Array<Vector, 1> store_grads(Tile& tile,
                                                const CrossEntropyBackwardRow<Vector>& row) const {
     if (targets.is_soft && grad_target.is_present()) {
-      const Vector log_sum_exp_shifted = log(row.sum_exp);
+      const Vector log_sum_exp_shifted = log_one_plus(row.tail_sum);
       const Vector grad_scale = row.grad_row_loss * Vector(targets.on_value);
       const auto compute_grad = [&](Vector x) {
         const Vector nll = fma(row.row_max - x, row.scale.inverse_temperature, log_sum_exp_shifted);
@@ -410,13 +422,13 @@ struct SoftmaxWithCrossEntropyBackward : CrossEntropyBackwardParams {
 
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void finish_row(Accessor&, Row<Vector>& row, const State<Vector>& state) const {
-    row.softmax_dot_grad = state.exp_dot_grad / row.sum_exp;
+    row.softmax_dot_grad = state.exp_dot_grad / row.get_sum_exp();
   }
 
   template <class Tile, class Vector>
   TORCHEXT_INLINE Array<Vector, 1> map_tile(Tile& tile, const Row<Vector>& row) const {
     compute_grad_logits(tile, row);
-    const Vector grad_scale = row.scale.inverse_temperature / row.sum_exp;
+    const Vector grad_scale = row.scale.inverse_temperature / row.get_sum_exp();
     const auto add_softmax_grad = [&](Vector grad, Vector x, Vector g) {
       return grad + multiply_or_zero(row.compute_exp(x), g - row.softmax_dot_grad) * grad_scale;
     };

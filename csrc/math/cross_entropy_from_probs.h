@@ -131,7 +131,7 @@ struct FromProbsBackward : FromProbsParams {
       }
     } else {
       tile.set(grad_input, [] { return Vector(0); });
-      tile.add_at_label(grad_input, row.grad_at_label);
+      tile.add_at_label(grad_input, Vector(0), row.grad_at_label);
     }
     tile.store(grad_input);
   }

@@ -31,7 +31,6 @@ struct WithRowStatistics : Params {
   TORCHEXT_INLINE State<Vector> reduce_with_statistics(Tile& tile,
                                                        TemperatureScale<Vector> scale) const {
     const Vector tile_max = compute_tile_max(tile, this->input);
-    const Array<Vector, 2> sums = compute_entropy_sums(tile, this->input, scale, tile_max);
     Array<Vector, 2> target_sums{};
     if (this->targets.is_dense()) {
       this->targets.load_dense(tile);
@@ -41,6 +40,8 @@ struct WithRowStatistics : Params {
       target_sums = tile.sum(compute_terms, this->input, this->targets.dense);
     }
     const Vector negated_argmax = tile.find_negated_argmax(this->input, tile_max);
+    // This is last because on a GPU it copies the logits, which must not take registers twice.
+    const Array<Vector, 2> sums = compute_entropy_sums(tile, this->input, scale, tile_max);
     return {tile_max, negated_argmax, sums[0], target_sums[0], target_sums[1], sums[1]};
   }
 
@@ -57,18 +58,29 @@ struct WithRowStatistics : Params {
       Accessor& accessor, const Row& row, const State<Vector>& state, Vector target_logit) const {
     const CrossEntropyState<Vector> loss_state{state.row_max, state.sum_exp,
                                                state.target_weight_sum, state.target_dot_logits};
-    const auto softmax = this->store_loss(
-        accessor, row, loss_state.reset_if_ignored(row.is_valid_row), target_logit);
+    const auto statistics =
+        this->store_loss(accessor, row, loss_state, target_logit, row.is_valid_row);
     if (argmax.is_present()) {
-      const Vector log_sum_exp_shifted = log(softmax.sum_exp);
-      const Vector mean = select_valid(row.is_valid_row, state.exp_dot_logits) / softmax.sum_exp;
+      const auto& softmax = statistics.softmax;
+      const Vector log_sum_exp_shifted = softmax.compute_log_sum_exp();
+      const Vector mean = get_mean_logit(row, state, softmax, target_logit);
       // The sum is NaN if the softmax is.
-      const auto has_argmax = (row.is_valid_row != Vector(0)) & (softmax.sum_exp > Vector(0));
+      const auto has_argmax = (row.is_valid_row != Vector(0)) & (softmax.tail_sum > Vector(-1));
       accessor.store(argmax, select(has_argmax, -state.negated_argmax, Vector(-1)));
       accessor.store(logsumexp, compute_logsumexp(row.scale, softmax.row_max, log_sum_exp_shifted));
       accessor.store(entropy, compute_entropy(row.scale, log_sum_exp_shifted, mean));
     }
-    return softmax;
+    return statistics;
+  }
+
+  template <class Row, class Vector>
+  TORCHEXT_INLINE Vector get_mean_logit(const Row& row, const State<Vector>& state,
+                                        LogSoftmaxStatistics<Vector> softmax,
+                                        Vector target_logit) const {
+    const Vector shifted_logit = target_logit - state.row_max;
+    return compute_mean_logit(softmax, state.exp_dot_logits,
+                              compute_label_exp(*this, row.scale, shifted_logit), shifted_logit,
+                              row.is_valid_row);
   }
 };
 

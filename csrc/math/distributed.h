@@ -27,7 +27,7 @@ struct VocabParallelReduce : VocabParallelParams {
   static constexpr bool kIsLoss = false;
 
   bool has_statistics = false;  // Without it, argmax and exp_dot_logits are placeholders.
-  PerRowRef target_dot_logits, exp_dot_logits;
+  PerRowRef sum_exp, target_dot_logits, exp_dot_logits;
 
   StatisticList get_statistics() {
     return {&argmax, &row_max, &sum_exp, &target_weight_sum, &target_dot_logits, &exp_dot_logits};
@@ -73,7 +73,7 @@ struct VocabParallelMerge : VocabParallelParams {
 
   // For both backward functors, of which each needs three.
   static StatisticList list_statistics(auto& params, PerRowRef& weight_sum) {
-    return {&params.row_max, &params.sum_exp, &params.mean_logit, &weight_sum};
+    return {&params.row_max, &params.tail_sum, &params.mean_logit, &weight_sum};
   }
 
   StatisticList get_statistics() { return list_statistics(*this, target_weight_sum); }
@@ -103,13 +103,14 @@ struct VocabParallelMerge : VocabParallelParams {
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row, State<Vector> state) const {
     state.negated_argmax = -accessor.load(merged_argmax);
-    const auto softmax =
-        store_loss_and_row_statistics(accessor, row, state, accessor.load(label_logit));
-    store_statistics(accessor, softmax);
-    accessor.store(mean_logit,
-                   select_valid(row.is_valid_row, state.exp_dot_logits) / softmax.sum_exp);
+    const Vector target_logit = accessor.load(label_logit);
+    const auto statistics = store_loss_and_row_statistics(accessor, row, state, target_logit);
+    const auto& softmax = statistics.softmax;
+    store_statistics(accessor, statistics);
+    accessor.store(mean_logit, get_mean_logit(row, state, softmax, target_logit));
     if (!log_prob.is_present()) return;
-    const Vector log_sum_exp_shifted = log(softmax.sum_exp), factor = row.scale.inverse_temperature;
+    const Vector log_sum_exp_shifted = softmax.compute_log_sum_exp(),
+                 factor = row.scale.inverse_temperature;
     accessor.for_each_label([&](const auto& label) {
       const Vector d = label.load(label_logit) - softmax.row_max;
       label.store(log_prob,

@@ -18,10 +18,10 @@ struct LogProbParams : RowOpBase {
   Softcap softcap;
   ThresholdMask threshold;
   bool has_entropy = false;
-  PerRowRef row_max, sum_exp, mean_logit;
+  PerRowRef row_max, tail_sum, mean_logit;
 
   StatisticList get_statistics() {
-    return {&row_max, &sum_exp, has_entropy ? &mean_logit : nullptr};
+    return {&row_max, &tail_sum, has_entropy ? &mean_logit : nullptr};
   }
 
   TORCHEXT_INLINE void visit_default_options(auto visit) {
@@ -78,7 +78,7 @@ struct LogProb : LogProbParams {
     load_logits(tile, row.threshold);
     const Vector tile_max = compute_tile_max(tile, input);
     if (!has_entropy)
-      return {tile_max, compute_sum_exp(tile, input, row.scale, tile_max), Vector(0)};
+      return {tile_max, compute_sum_exp_without_label(tile, input, row.scale, tile_max), Vector(0)};
     const Array<Vector, 2> sums = compute_entropy_sums(tile, input, row.scale, tile_max);
     return {tile_max, sums[0], sums[1]};
   }
@@ -92,21 +92,29 @@ struct LogProb : LogProbParams {
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
                                   const State<Vector>& state) const {
-    const auto softmax =
-        SoftmaxStatistics<Vector>::make(state.row_max, state.sum_exp, row.is_valid_row);
-    const Vector log_sum_exp_shifted = log(softmax.sum_exp), factor = row.scale.inverse_temperature;
-    const Vector mean = select_valid(row.is_valid_row, state.exp_dot_logits) / softmax.sum_exp;
+    const auto load_shifted_logit = [&](const auto& label) {
+      return softcap.apply(label.load_at_label(input)) - state.row_max;
+    };
+    const Vector d = load_shifted_logit(accessor);
+    const Vector label_exp = compute_label_exp(*this, row.scale, d);
+    const auto softmax = LogSoftmaxStatistics<Vector>::make(state.row_max, state.sum_exp, label_exp,
+                                                            row.is_valid_row);
+    const Vector log_sum_exp_shifted = softmax.compute_log_sum_exp();
     accessor.store(row_max, softmax.row_max);
-    accessor.store(sum_exp, softmax.sum_exp);
-    accessor.store(mean_logit, mean);
-    accessor.store(
-        entropy,
-        multiply_or_zero(row.is_valid_row, compute_entropy(row.scale, log_sum_exp_shifted, mean)));
+    accessor.store(tail_sum, softmax.tail_sum);
+    if (has_entropy) {
+      const Vector mean =
+          compute_mean_logit(softmax, state.exp_dot_logits, label_exp, d, row.is_valid_row);
+      accessor.store(mean_logit, mean);
+      accessor.store(entropy,
+                     multiply_or_zero(row.is_valid_row,
+                                      compute_entropy(row.scale, log_sum_exp_shifted, mean)));
+    }
     if (!log_prob.is_present()) return;
     accessor.for_each_label([&](const auto& label) {
-      const Vector d = softcap.apply(label.load_at_label(input)) - softmax.row_max;
-      label.store(log_prob,
-                  multiply_or_zero(label.is_valid_row(), fma(d, factor, -log_sum_exp_shifted)));
+      const Vector value = fma(label_count == 1 ? d : load_shifted_logit(label),
+                               row.scale.inverse_temperature, -log_sum_exp_shifted);
+      label.store(log_prob, multiply_or_zero(label.is_valid_row(), value));
     });
   }
 };
@@ -124,6 +132,7 @@ struct LogProbBackward : WithGradTemperature<LogProbParams> {
     TemperatureScale<Vector> scale;
     Vector is_valid_row, threshold, row_max, mean_logit;
     Vector intercept, slope;
+    Vector first_at_label, second_at_label;  // A LabelGradient, for a row with one label.
   };
 
   TORCHEXT_INLINE auto get_tile_operands() const {
@@ -142,14 +151,24 @@ struct LogProbBackward : WithGradTemperature<LogProbParams> {
   TORCHEXT_INLINE Row<Vector> load_row_values(Accessor& accessor) const {
     Row<Vector> row{load_scale(accessor), has_valid_label(accessor), accessor.load(threshold.value),
                     accessor.load(row_max), accessor.load(mean_logit)};
-    const Vector inverse_sum_exp = Vector(1) / accessor.load(sum_exp);
+    const Vector tail = accessor.load(tail_sum), inverse_sum_exp = Vector(1) / (Vector(1) + tail);
     const Vector grad_sum = accessor.sum_over_labels([&](const auto& label) {
       return multiply_or_zero(label.is_valid_row(), label.load(grad_log_prob));
     });
     const Vector grad = multiply_or_zero(row.is_valid_row, accessor.load(grad_entropy));
     row.intercept = multiply_or_zero(row.scale.apply_backward(-grad_sum), inverse_sum_exp);
     row.slope = multiply_or_zero(row.scale.apply_backward(-grad), inverse_sum_exp);
+    const Vector entropy_term = multiply_or_zero(row.slope, center_logit(row, Vector(0)));
+    const auto at_label = LabelGradient<Vector>::make(row.scale.apply_backward(grad_sum), tail,
+                                                      row.intercept + entropy_term,
+                                                      entropy_term - row.intercept * tail);
+    row.first_at_label = at_label.first, row.second_at_label = at_label.second;
     return row;
+  }
+
+  template <class Vector>
+  TORCHEXT_INLINE static Vector center_logit(const Row<Vector>& row, Vector shifted_logit) {
+    return (shifted_logit - row.mean_logit) * row.scale.inverse_temperature;
   }
 
   template <class Tile, class Vector>
@@ -163,19 +182,24 @@ struct LogProbBackward : WithGradTemperature<LogProbParams> {
       const auto compute_grad = [&](Vector x) {
         const Vector d = x - row.row_max, e = row.scale.exp(d);
         // Where e is 0, d may be -inf.
-        const Vector centered =
-            select(e != Vector(0), (d - row.mean_logit) * row.scale.inverse_temperature, Vector(0));
+        const Vector centered = select(e != Vector(0), center_logit(row, d), Vector(0));
         return multiply_or_zero(row.intercept + multiply_or_zero(row.slope, centered), e);
       };
       tile.set(grad_input, compute_grad, input);
     } else {
-      const auto compute_grad = [&](Vector x) {
-        return multiply_or_zero(row.intercept, row.scale.exp(x - row.row_max));
+      const auto set_grad = [&](auto multiply) {
+        const auto compute_grad = [&](Vector x) {
+          return multiply(row.intercept, row.scale.exp(x - row.row_max));
+        };
+        tile.set(grad_input, compute_grad, input);
       };
-      tile.set(grad_input, compute_grad, input);
+      dispatch_multiply(set_grad, row.intercept);
     }
-    if (grad_log_prob.is_present())
+    if (grad_log_prob.is_present() && label_count == 1) {
+      tile.add_at_label(grad_input, row.first_at_label, row.second_at_label);
+    } else if (grad_log_prob.is_present()) {
       tile.add_at_labels(grad_input, grad_log_prob, row.scale.inverse_temperature, sorted_labels);
+    }
     const Vector dot =
         compute_grad_dot_logits(tile, grad_input, input, row.row_max, row.mean_logit);
     softcap.apply_backward(tile, grad_input, input);

@@ -35,6 +35,51 @@ struct MultinomialParams : SamplingParams {
   }
 };
 
+// Runs after a sampler that drew one sample a row, which is the label. A log-probability near 0 is
+// computed again from the other weights, since their sum is lost in the total. Other rows are not
+// read.
+struct RefineSampleLogProb : RowOpBase {
+  static constexpr bool kVectorizable = false;
+
+  PerRowRef log_prob;
+
+  template <class Vector>
+  struct Row {
+    Vector log_prob, weight;
+
+    TORCHEXT_INLINE auto is_confident() const {
+      return (log_prob > Vector(-0.25)) & (weight >= Vector(Limits<Vector>::min()));
+    }
+  };
+
+  template <class Vector>
+  struct State {
+    Vector tail_sum;  // Relative to the sample's weight.
+  };
+
+  TORCHEXT_INLINE auto get_tile_operands() const { return list_operands(input); }
+
+  template <class Accessor, class Vector = ValueTypeOf<Accessor>>
+  TORCHEXT_INLINE Row<Vector> load_row_values(Accessor& accessor) const {
+    return {accessor.load(log_prob), accessor.load_at_label(input)};
+  }
+
+  template <class Tile, class Vector>
+  TORCHEXT_INLINE State<Vector> reduce_tile(Tile& tile, const Row<Vector>& row) const {
+    if (!any(row.is_confident())) return {};
+    tile.load(input);
+    const auto compute_ratio = [&](Vector w) { return maximum(w, Vector(0)) / row.weight; };
+    return {tile.sum_without_label(compute_ratio, input)};
+  }
+
+  template <class Accessor, class Vector>
+  TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
+                                  const State<Vector>& state) const {
+    accessor.store(log_prob, select(row.is_confident(), Vector(0) - log_one_plus(state.tail_sum),
+                                    row.log_prob));
+  }
+};
+
 // `input` is the weights, and the labels are the samples.
 //
 // log_prob[k] = log(w[sample[k]] / total[k]), so sample k adds g[k] / w at its own class and
@@ -49,6 +94,7 @@ struct MultinomialBackward : RowOpBase {
   template <class Vector>
   struct Row {
     Vector grad_normalizer;
+    Vector tail_prob;  // 1 - exp(log_prob), for a row with one sample.
   };
 
   TORCHEXT_INLINE auto get_tile_operands() const { return list_operands(input, grad_input); }
@@ -62,10 +108,14 @@ struct MultinomialBackward : RowOpBase {
 
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
   TORCHEXT_INLINE Row<Vector> load_row_values(Accessor& accessor) const {
-    return {accessor.sum_over_labels([&](const auto& sample) {
+    const Vector grad_normalizer = accessor.sum_over_labels([&](const auto& sample) {
       return compute_grad_normalizer(sample.load(grad_log_prob), sample.load(log_prob),
                                      sample.load_at_label(input));
-    })};
+    });
+    if (label_count != 1) return {grad_normalizer, Vector(0)};
+    // Unlike the difference, this form is accurate for a log-probability near 0.
+    const Vector t = tanh(accessor.load(log_prob) * Vector(-0.5));
+    return {grad_normalizer, (t + t) / (Vector(1) + t)};
   }
 
   template <class Tile, class Vector>
@@ -74,6 +124,8 @@ struct MultinomialBackward : RowOpBase {
     tile.set(grad_input, [] { return Vector(0); });
     tile.add_at_labels(grad_input, grad_log_prob, Vector(1), sorted_labels);
     const auto compute_grad = [&](Vector g, Vector w) {
+      if (label_count == 1)
+        return select(g != Vector(0), g * row.tail_prob / w, -row.grad_normalizer);
       return select(g != Vector(0), g / w, Vector(0)) - row.grad_normalizer;
     };
     tile.set(grad_input, compute_grad, grad_input, input);

@@ -62,26 +62,22 @@ struct PenaltyParams : RowLayout {
             read(frequency_penalty, -infinity<double>(), DataError::kFrequencyPenalty)};
   }
 
-  // These two are negative for padding.
+  // Negative for padding, and for a token without a logit, such as an image's placeholder.
   TORCHEXT_INLINE int64_t read_token_id(const RowCoordinates& row, int64_t i) const {
-    return read_class_index(token_ids, row, i, DataError::kTokenId);
+    const int64_t token_id = token_ids.load_integer(token_ids.get_offset(row, i));
+    return token_id < class_count ? token_id : kNoClass;
   }
 
+  // Negative for padding.
   TORCHEXT_INLINE int64_t read_bias_index(const RowCoordinates& row, int64_t i) const {
-    return read_class_index(bias_index, row, i, DataError::kBiasIndex);
+    const int64_t class_index = bias_index.load_integer(bias_index.get_offset(row, i));
+    if (class_index < class_count) return class_index;
+    report_error(DataError::kBiasIndex, row, double(class_index));
+    return kNoClass;
   }
 
   TORCHEXT_INLINE double read_bias_value(const RowCoordinates& row, int64_t i) const {
     return bias_value.load_float<double>(bias_value.get_offset(row, i));
-  }
-
- private:
-  TORCHEXT_INLINE int64_t read_class_index(const TensorRef& indices, const RowCoordinates& row,
-                                           int64_t i, DataError error) const {
-    const int64_t class_index = indices.load_integer(indices.get_offset(row, i));
-    if (class_index < class_count) return class_index;
-    report_error(error, row, double(class_index));
-    return kNoClass;
   }
 };
 

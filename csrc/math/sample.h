@@ -10,7 +10,7 @@ namespace torchext {
 
 struct LogitSamplingParams : SamplingParams {
   TensorRef temperature, top_k, top_p, min_p, seed, seed_offset;
-  bool has_batch_seed = false;         // A scalar seeds the batch, and a tensor each row.
+  bool has_batch_seed = false;  // One seed serves all rows, which then differ by their index.
   TensorRef threshold, tie_end_index;  // Optional outputs.
   CapAndMask cap_and_mask;
   Draft draft;
@@ -71,7 +71,7 @@ struct LogitSamplingParams : SamplingParams {
     for (int64_t position = 0; position <= draft.length; ++position) {
       const RowCoordinates row = Draft::get_row(request, position);
       const int64_t class_index = draft.load_class_index(row);
-      if (position < draft.length && (class_index < 0 || class_index >= class_count))
+      if (class_index >= class_count)
         report_error(DataError::kDraftToken, row, double(class_index));
       if (position > accepted_count) {
         store_sample(row, 0, -1);

@@ -26,27 +26,27 @@ struct TopLogProbParams : RowParams {
   Softcap softcap;
   PerRowRef log_prob;  // k for each row, as is `index`.
   TensorRef index;
-  PerRowRef row_max, sum_exp;  // The statistics that LogProbBackward reads.
+  PerRowRef row_max, tail_sum;  // The statistics that LogProbBackward reads.
 
   template <class ComputeType>
   TORCHEXT_INLINE void store_statistics(const RowCoordinates& row,
-                                        SoftmaxStatistics<ComputeType> statistics) const {
+                                        LogSoftmaxStatistics<ComputeType> statistics) const {
     *row_max.get_pointer<ComputeType>(row_max.get_offset(row)) = statistics.row_max;
-    *sum_exp.get_pointer<ComputeType>(sum_exp.get_offset(row)) = statistics.sum_exp;
+    *tail_sum.get_pointer<ComputeType>(tail_sum.get_offset(row)) = statistics.tail_sum;
   }
 
   // Stores results first_rank, first_rank + step, ... from the sorted `candidates`. A row whose
   // softmax is NaN has no order, and gets the first k classes without reading them.
   template <class ComputeType>
   TORCHEXT_INLINE void store_results(const RowCoordinates& row,
-                                     SoftmaxStatistics<ComputeType> statistics,
+                                     LogSoftmaxStatistics<ComputeType> statistics,
                                      ComputeType inverse_temperature,
                                      const Candidate<ComputeType>* candidates, int first_rank,
                                      int step) const {
-    const ComputeType log_sum_exp_shifted = log(statistics.sum_exp);
+    const ComputeType log_sum_exp_shifted = statistics.compute_log_sum_exp();
     for (int64_t rank = first_rank; rank < k; rank += step) {
       const auto candidate =
-          statistics.sum_exp > 0 ? candidates[rank] : Candidate<ComputeType>{0, rank};
+          statistics.get_sum_exp() > 0 ? candidates[rank] : Candidate<ComputeType>{0, rank};
       *log_prob.get_pointer<ComputeType>(log_prob.get_offset(row, rank)) =
           fma(candidate.value - statistics.row_max, inverse_temperature, -log_sum_exp_shifted);
       *index.get_pointer<int64_t>(index.get_offset(row, rank)) = candidate.index;

@@ -50,7 +50,7 @@ Tensor allocate_grad_temperature(OpContext& context, CrossEntropyBackwardParams&
                                  bool has_grad_softmax) {
   Tensor grad_temperature = context.allocate_per_row(params.grad_temperature);
   if (params.targets.is_dense() || has_grad_softmax)
-    compute_mean_logit(context, params, params.input, params.mean_logit, params.softcap);
+    bind_mean_logit(context, params, params.input, params.mean_logit, params.softcap);
   return grad_temperature;
 }
 

@@ -100,6 +100,7 @@ vocab_parallel_merge(const Shard& shard, const Tensor& row_max, const Tensor& su
     return {values, entropy, argmax, logsumexp, statistics};
   }
   op.targets.is_soft = shard.has_soft_labels();
+  op.separates_label &= shard.options.label_smoothing == 0;
   op.targets.on_value = 1 - shard.options.label_smoothing;
   op.z_loss = shard.options.z_loss;
   context.bind_per_row_float(op.targets.weight_at_label, shard.weight_at_label, "weight");

@@ -44,10 +44,9 @@ OptionalTensor run_backward(OpContext& context, DivergenceBackwardParams& params
   OptionalTensor grad_temperature;
   if (needs_grad_temperature) {
     grad_temperature = context.allocate_per_row(params.grad_temperature);
-    compute_mean_logit(context, params, params.input, params.input_mean_logit,
-                       params.input_softcap);
-    compute_mean_logit(context, params, params.target, params.target_mean_logit,
-                       params.target_softcap);
+    bind_mean_logit(context, params, params.input, params.input_mean_logit, params.input_softcap);
+    bind_mean_logit(context, params, params.target, params.target_mean_logit,
+                    params.target_softcap);
   }
   params.mode == DivergenceMode::kJs ? context.run_as<DivergenceBackward<true>>(params)
                                      : context.run_as<DivergenceBackward<false>>(params);

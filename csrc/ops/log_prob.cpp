@@ -55,7 +55,7 @@ OptionalTensor run_backward(OpContext& context, LogProbBackward& op, const Optio
   context.bind_per_row_float(op.grad_entropy, grad_entropy, "grad_entropy");
   // With entropy, the statistics already include mean_logit.
   if (needs_grad_temperature && op.label_count > 1 && !op.has_entropy)
-    compute_mean_logit(context, op, op.input, op.mean_logit, op.softcap, op.threshold);
+    bind_mean_logit(context, op, op.input, op.mean_logit, op.softcap, op.threshold);
   op.has_entropy &= grad_entropy.has_value();
   OptionalTensor grad_temperature;
   if (needs_grad_temperature) grad_temperature = context.allocate_per_row(op.grad_temperature);

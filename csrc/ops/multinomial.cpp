@@ -32,6 +32,13 @@ std::tuple<Tensor, Tensor> multinomial_with_log_prob(const Tensor& input, const 
                                                      int64_t sample_count, bool replacement,
                                                      std::optional<ScalarType> dtype) {
   const auto [log_prob, samples] = run_sampler(input, key, sample_count, replacement, dtype, true);
+  if (sample_count == 1) {
+    RefineSampleLogProb op;
+    OpContext context(op, input, "input", -1);
+    context.bind_labels(op, {samples, "samples"}, kNoLabel);
+    context.bind_per_label(op.log_prob, {*log_prob, "log_prob"}, 1);
+    context.run(op);
+  }
   return {*log_prob, samples};
 }
 

@@ -12,6 +12,7 @@ void bind_cap_and_mask(OpContext& context, CapAndMask& cap_and_mask, const Optio
                        double softcap, int64_t class_count) {
   cap_and_mask.softcap = Softcap::make(softcap);
   context.bind_bitmask(cap_and_mask.bitmask, bitmask, ceil_div(class_count, kClassesPerWord));
+  if (bitmask) cap_and_mask.word_count = TensorArg(*bitmask, "bitmask").sizes.back();
 }
 
 // A per-row option. Its tensor overrides its scalar.
@@ -24,7 +25,7 @@ struct PerRowOption {
 void bind_options(OpContext& context, LogitSamplingParams& params, PerRowOption<double> temperature,
                   PerRowOption<int64_t> top_k, PerRowOption<double> top_p,
                   PerRowOption<double> min_p, PerRowOption<int64_t> seed,
-                  PerRowOption<int64_t> offset) {
+                  PerRowOption<int64_t> offset, bool has_batch_seed) {
   context.bind_per_row_float(params.temperature, temperature.tensor, "temperature",
                              temperature.scalar);
   context.bind_per_row_integer(params.top_k, top_k.tensor, "top_k", top_k.scalar);
@@ -32,7 +33,7 @@ void bind_options(OpContext& context, LogitSamplingParams& params, PerRowOption<
   context.bind_per_row_float(params.min_p, min_p.tensor, "min_p", min_p.scalar);
   context.bind_per_row_integer(params.seed, seed.tensor, "seed", seed.scalar);
   context.bind_per_row_integer(params.seed_offset, offset.tensor, "offset", offset.scalar);
-  params.has_batch_seed = !seed.tensor;
+  params.has_batch_seed = has_batch_seed;
 }
 
 // Returns the samples and, if `with_threshold`, each row's threshold and tie_end_index.
@@ -43,12 +44,12 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> sample(
     const OptionalTensor& seed_tensor, const OptionalTensor& offset_tensor,
     std::optional<int64_t> sample_count, std::optional<ScalarType> dtype, bool with_threshold,
     double softcap, std::optional<int64_t> invalid_index, double temperature, int64_t top_k,
-    double top_p, double min_p, int64_t seed, int64_t offset) {
+    double top_p, double min_p, int64_t seed, int64_t offset, bool has_batch_seed) {
   LogitSamplingParams params;
   OpContext context(params, logits, "logits", -1);
   bind_options(context, params, {temperature_tensor, temperature}, {top_k_tensor, top_k},
                {top_p_tensor, top_p}, {min_p_tensor, min_p}, {seed_tensor, seed},
-               {offset_tensor, offset});
+               {offset_tensor, offset}, has_batch_seed);
   bind_cap_and_mask(context, params.cap_and_mask, bitmask, softcap, params.class_count);
   params.allows_invalid_rows = invalid_index.has_value();
   params.invalid_index = invalid_index.value_or(0);
@@ -58,7 +59,8 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> sample(
     threshold = context.allocate_per_row(params.threshold);
     tie_end_index = context.allocate_per_row(params.tie_end_index, Dtype::kInt64);
   }
-  context.launch([&] { launch_sampler(params, context); });
+  if (params.sample_count > 0 || with_threshold)
+    context.launch([&] { launch_sampler(params, context); });
   return {samples, threshold, tie_end_index};
 }
 
@@ -84,6 +86,16 @@ TensorRef make_draft_ref(const TensorArg& tensor, const TensorArg& target) {
           .dtype = tensor.dtype};
 }
 
+// Rounded probabilities do not sum to 1, which would bias the tokens.
+Tensor sum_draft_probs(const Tensor& draft_probs) {
+  LossReduction op;
+  OpContext context(op, draft_probs, "draft_probs", -1);
+  op.reduction = Reduction::kSum;
+  Tensor sums = context.allocate_per_row(op.loss);
+  context.run(op);
+  return sums;
+}
+
 // Returns the tokens and accepted_count. The context's rows are the requests, so that each has one
 // value of every option, and positions are a second coordinate that the backends iterate over.
 std::tuple<Tensor, Tensor> verify_draft_tokens(
@@ -92,23 +104,28 @@ std::tuple<Tensor, Tensor> verify_draft_tokens(
     const OptionalTensor& top_k_tensor, const OptionalTensor& top_p_tensor,
     const OptionalTensor& min_p_tensor, const OptionalTensor& seed_tensor,
     const OptionalTensor& offset_tensor, double temperature, int64_t top_k, double top_p,
-    double min_p, int64_t seed, int64_t offset) {
+    double min_p, int64_t seed, int64_t offset, bool has_batch_seed) {
   const TensorArg target(target_logits, "target_logits"), tokens(draft_tokens, "draft_tokens");
   TORCHEXT_CHECK_ARG(target.get_rank() == 3 && tokens.get_rank() == 2);
   TORCHEXT_CHECK_ARG(!is_floating(tokens.dtype) && tokens.dtype != Dtype::kBool);
   LogitSamplingParams params;
   params.draft = {.tokens = make_draft_ref(tokens, target), .length = tokens.sizes[1]};
+  OptionalTensor prob_sums;
   if (draft_probs) {
     const TensorArg probs(*draft_probs, "draft_probs");
     probs.check_floating();
     TORCHEXT_CHECK_ARG(probs.get_rank() == 3 && probs.sizes[2] == target.sizes[2]);
     params.draft.probs = make_draft_ref(probs, target);
+    if (get_element_size(probs.dtype) == 2) {
+      prob_sums = sum_draft_probs(*draft_probs);
+      params.draft.prob_sums = make_draft_ref({*prob_sums, "prob_sums"}, target);
+    }
   }
   const Tensor first_logits = torch::stable::select(target_logits, 1, 0);
   OpContext context(params, first_logits, "target_logits", -1);
   bind_options(context, params, {temperature_tensor, temperature}, {top_k_tensor, top_k},
                {top_p_tensor, top_p}, {min_p_tensor, min_p}, {seed_tensor, seed},
-               {offset_tensor, offset});
+               {offset_tensor, offset}, has_batch_seed);
   const Tensor samples = allocate_samples(context, params, key, target.sizes[1], std::nullopt);
   const Tensor accepted_count =
       context.allocate_per_row(params.draft.accepted_count, Dtype::kInt64);

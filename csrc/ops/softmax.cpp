@@ -9,6 +9,7 @@ enum class SoftmaxMode { kSoftmax, kLogSoftmax, kSoftmin };
 
 template <template <bool> class Op, class Params>
 void dispatch_mode(OpContext& context, Params& params, SoftmaxMode mode) {
+  if (params.class_count == 0) return;  // There may be 2**40 such rows, and none has a result.
   params.is_softmin = mode == SoftmaxMode::kSoftmin;
   mode == SoftmaxMode::kLogSoftmax ? context.run_as<Op<true>>(params)
                                    : context.run_as<Op<false>>(params);

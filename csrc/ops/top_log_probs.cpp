@@ -19,7 +19,7 @@ std::tuple<Tensor, Tensor, OptionalTensor> top_log_probs(const Tensor& logits,
   params.softcap = Softcap::make(softcap);
   Tensor log_probs = context.allocate_per_row(params.log_prob, {}, k);
   Tensor index = context.allocate_per_row(params.index, Dtype::kInt64, k);
-  Tensor statistics = context.allocate_statistics({&params.row_max, &params.sum_exp});
+  Tensor statistics = context.allocate_statistics({&params.row_max, &params.tail_sum});
   context.launch([&] { launch_top_log_probs(params, context); });
   return {std::move(log_probs), std::move(index), std::move(statistics)};
 }

@@ -85,7 +85,7 @@ def count_issued_instructions(code, loop_count):
     """Return lower bounds for a typed 16-bit contiguous kernel: for each element, and each thread.
 
     A loop over tiles counts as its shortest path with all its exponentials and global accesses, so
-    a rare branch is left out. The rest is the shortest path through the loops and a cluster's merge.
+    a rare branch is left out. The rest is the shortest path through each loop and a cluster merge.
     """
 
     def has_match(indices, pattern):

@@ -71,6 +71,11 @@ def test_subclass_and_function_mode_see_the_operator():
     assert torch.ops.torchext.softmax.default in functions
 
 
+def test_tracer_sees_the_operator():
+    graph, _ = torch.jit._get_trace_graph(lambda x: te.softmax(x, -1) * x, torch.zeros(3, 5))
+    assert "torchext::softmax" in str(graph)
+
+
 def test_no_reference_is_leaked():
     x, labels = torch.zeros(3, 5), torch.arange(3)
     counts = sys.getrefcount(x), x._use_count()

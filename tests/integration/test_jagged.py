@@ -91,3 +91,28 @@ def test_errors():
         te.softmax(x, 1, lengths=1)
     with pytest.raises(NotImplementedError, match=r"entropy does not take nested.*values\(\)"):
         te.entropy(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: te.softmax(x, -1),
+        te.entropy,
+        te.sample,
+        te.filtered_softmax,
+        te.multinomial,
+        lambda x: te.top_log_probs(x, 1),
+        lambda x: te.log_prob(x, torch.zeros(2, 2, dtype=torch.int64)),
+        lambda x: te.cross_entropy(x, torch.zeros(2, 2, dtype=torch.int64)),
+        lambda x: te.softmax_kl_div(x, x, dim=-1),
+        lambda x: te.apply_penalties(x, torch.zeros(2, 2, 1, dtype=torch.int64)),
+        lambda x: te.verify_draft_tokens(x, torch.zeros(2, 1, dtype=torch.int64)),
+        lambda x: te.linear_cross_entropy(
+            x, torch.ones(4, 3), torch.zeros(2, 2, dtype=torch.int64)
+        ),
+    ],
+)
+def test_strided_layout_raises(function):
+    with pytest.raises(NotImplementedError, match=r"layout=torch\.jagged"):
+        function(torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)]))

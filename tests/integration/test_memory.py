@@ -85,6 +85,19 @@ def test_linear_peak_memory_is_at_most_unfused(
 
 
 @counts_allocations
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_soft_labels_are_read_one_chunk_at_a_time(device, dtype):
+    x, weight = make_logits(4, 256, 4, dtype=dtype), make_logits(500, 4, dtype=dtype)
+    labels = torch.rand(4, 257, 500).to(dtype)[:, 1:]
+
+    def step():
+        torch.autograd.grad(te.linear_cross_entropy(x, weight, labels, chunk_size=32), (x, weight))
+
+    step()
+    assert peak_bytes(step, device) < labels.nbytes / 3
+
+
+@counts_allocations
 @pytest.mark.parametrize("filters", [{"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {}], ids=str)
 def test_sampling_makes_no_row_sized_tensor(device, filters):
     x = torch.randn(8, 100_000)

@@ -79,8 +79,9 @@ def test_is_transform_active():
 
 @pytest.mark.parametrize("flag", [False, True])
 def test_state_of_the_backward_pass(flag):
-    assert not compat.is_backward_running()
-    assert evaluate_in_backward(lambda _: compat.is_backward_running())
+    assert compat.get_backward_pass_id() == -1
+    first, second = (evaluate_in_backward(lambda _: compat.get_backward_pass_id()) for _ in "12")
+    assert 0 <= first < second
     assert evaluate_in_backward(lambda _: compat.is_graph_retained(), retain_graph=flag) == flag
     assert (
         evaluate_in_backward(lambda x: compat.is_legacy_batched(x), is_grads_batched=flag) == flag
@@ -105,7 +106,10 @@ def test_sequence_numbers():
 def test_references():
     x = torch.ones(2)
     assert compat.get_reference_count(x) == 1
+    storage_count = compat.get_storage_reference_count(x)
     view = x[:1]
+    assert compat.get_storage_reference_count(x) == storage_count + 1
+    assert compat.get_version(view.zero_()) == compat.get_version(x) == 1
     assert compat.get_reference_count(x) == 2
     assert compat.get_view_base(view) is compat.get_view_base(x) is x
 
@@ -143,6 +147,9 @@ def test_get_output_hooks():
     module.register_forward_pre_hook(repr)
     module.register_forward_hook(print)
     assert compat.get_output_hooks(module) == [print]
+    assert compat.get_global_output_hooks() == []
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert compat.get_global_output_hooks() == [print]
 
 
 def test_jagged_tensors():

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers.assertions import assert_close, assert_matches_reference
 from helpers.inputs import make_logits
 from helpers.strategies import Case
@@ -125,3 +126,46 @@ def test_inplace_backward_with_weight_in_the_input_storage(device):
         loss = torchext.cross_entropy(x, labels, x.detach()[0], inplace_backward=inplace)
         gradients += torch.autograd.grad(loss, x)
     assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize(
+    "make_input", [torch.nn.Parameter, lambda x: torch.complex(x, -x).conj().imag.requires_grad_()]
+)
+def test_inplace_backward_keeps_parameters_and_negated_views(device, make_input):
+    original, labels = make_logits(4, 50), torch.randint(50, (4,))
+    x = make_input(original.detach().clone())
+    torchext.cross_entropy(x, labels, inplace_backward=True).backward()
+    assert torch.equal(x, original)
+    assert_close(x.grad, *torch.autograd.grad(F.cross_entropy(original.double(), labels), original))
+
+
+def square_with_offloading(x):
+    with torch.autograd.graph.save_on_cpu():
+        return x.square()
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x: call_with_hooks(torch.square, x),
+        square_with_offloading,
+        lambda x: checkpoint(lambda: x.square(), use_reentrant=False),
+    ],
+)
+def test_inplace_backward_with_a_later_hooked_consumer(backend, device, run, is_leaf):
+    """The gradient is right, or the second backward pass raises."""
+    if is_leaf and backend == "cuda":
+        pytest.skip("a GPU's backward pass cannot count the nodes of the calling thread")
+    original, labels = torch.randn(4, 50), torch.randint(50, (4,))
+    leaf = original.clone().requires_grad_()
+    x = leaf if is_leaf else leaf + 0
+    loss = torchext.cross_entropy(x, labels, inplace_backward=True)
+    penalty = run(x).sum()
+    torch.autograd.grad(loss, leaf, retain_graph=True)
+    try:
+        (gradient,) = torch.autograd.grad(penalty, leaf)
+    except RuntimeError as error:
+        assert "inplace_backward=True has overwritten" in str(error)
+    else:
+        assert torch.equal(gradient, 2 * original)

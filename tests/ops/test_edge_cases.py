@@ -520,3 +520,10 @@ def test_gradient_of_large_divergence(device):
     assert_values_equal(
         compute_gradient(1.3 * torchext.softmax_kl_div(torch.tensor([[-2e5, 0.0]]), y), y), [[0, 0]]
     )
+
+
+def test_empty_result_takes_no_loop_over_rows(device):
+    x = torch.empty(2**40, 0, requires_grad=True)
+    for function in torchext.softmax, torchext.log_softmax:
+        assert torch.autograd.grad(function(x), x, x)[0].shape == x.shape
+    assert torchext.sample(torch.ones(2).expand(2**40, 2), 0).shape == x.shape

@@ -420,3 +420,15 @@ def test_raw_operators_validate_mismatched_arguments(device, name):
             op(*mutated)
             error_count -= 1
     assert 0 < error_count < 300 * len(record.calls)
+
+
+def test_sample_count_is_checked_before_the_allocation(device):
+    with pytest.raises(ValueError, match="num_samples must be at most the 10 classes"):
+        te.multinomial(ones(2, 10), 2**50)
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_running_out_of_memory_in_the_fused_head(device):
+    x, weight = ones(2, 1), ones(1, 1).expand(2**44, 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        te.linear_cross_entropy(x, weight, make_indices(2))

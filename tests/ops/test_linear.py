@@ -422,7 +422,13 @@ def test_invalid_class_weight_names_the_argument(shape, dtype, message, reductio
 @pytest.mark.parametrize(
     ("variant", "chunk_size", "expected"),
     [
-        ("mean", 11, "linear_cross_entropy reduce_targets" + " cross_entropy_with_gradient_" * 2),
+        (
+            "mean",
+            11,
+            "linear_cross_entropy reduce_targets"
+            + " cross_entropy_with_gradient_" * 2
+            + " scale_rows_" * 2,
+        ),
         (
             "log_prob",
             None,

@@ -1,10 +1,13 @@
 """log_prob and entropy on generated shapes, strides, dtypes and options."""
 
 import pytest
+import torch
 from helpers.assertions import assert_matches_reference
 from helpers.strategies import Case
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import torchext
 
 pytestmark = [pytest.mark.each_instruction_set, pytest.mark.memory_safety]
 
@@ -28,3 +31,11 @@ def test_log_prob_and_entropy(device, data):
     assert_matches_reference(
         "log_prob", case.draw_logits(), index, return_entropy=return_entropy, **options
     )
+
+
+def test_migration_from_categorical(device):
+    """With as many samples as rows, swapped dimensions would raise no error."""
+    x = torch.randn(3, 7)
+    samples = torchext.sample(x, 3).movedim(-1, 0)
+    actual = torchext.log_prob(x, samples.movedim(0, -1)).movedim(-1, 0)
+    torch.testing.assert_close(actual, torch.distributions.Categorical(logits=x).log_prob(samples))

@@ -67,6 +67,20 @@ def test_generated_calls(device, data):
     assert torch.equal(x, result)
 
 
+@pytest.mark.memory_safety
+@pytest.mark.parametrize("token_id", [2, 2**40])
+def test_token_without_a_logit_is_skipped(device, token_id):
+    """A multimodal prompt has placeholders that the head never predicts."""
+    result = te.apply_penalties(tensor([[2.0, 2.0]]), tensor([[token_id, 0]]), repetition_penalty=2)
+    assert_values_equal(result, [[1, 2]])
+
+
+def test_inplace_on_a_negated_view(device):
+    x = torch.complex(torch.zeros(2), tensor([-2.0, -4.0])).conj().imag
+    te.apply_penalties(x, tensor([1]), repetition_penalty=2, inplace=True)
+    assert_values_equal(x.resolve_neg(), [2, 2])
+
+
 def test_order_of_steps(device):
     result = te.apply_penalties(
         tensor([-1.0, 4.0, -2.0, 5.0, 7.0, 1.0, math.nan]),
@@ -117,7 +131,6 @@ def test_empty_logits(device, shape):
 
 
 INVALID_DATA = [
-    ("token_ids", 50, IndexError),
     ("bias_index", 2**40, IndexError),
     ("prompt_lengths", 21, IndexError),
     ("prompt_lengths", -1, IndexError),

@@ -150,7 +150,9 @@ def test_seeds(device):
     def sample_seeded(seed, offset=0):
         return torchext.sample(x, 8, seed=seed, offset=offset)
 
-    assert len(sample_seeded(torch.tensor(7)).unique(dim=0)) == 1
+    assert len(sample_seeded(torch.full((4,), 7)).unique(dim=0)) == 1
+    for shape in (), (1,), (1, 1):
+        assert torch.equal(sample_seeded(torch.full(shape, 7)), sample_seeded(7))
     assert len(sample_seeded(7).unique(dim=0)) == 4
     assert torch.equal(sample_seeded(7), sample_seeded(7))
     assert (sample_seeded(7) != sample_seeded(7, 1)).any(-1).all()
@@ -166,7 +168,8 @@ def test_seeds(device):
 
 def test_consecutive_offsets_are_independent(device):
     x = torch.randn(20)
-    samples = torchext.sample(x.expand(1500, -1), seed=torch.tensor(1), offset=torch.arange(1500))
+    seed = torch.ones(1500, dtype=torch.int64)
+    samples = torchext.sample(x.expand(1500, -1), seed=seed, offset=torch.arange(1500))
     assert_distribution(samples, x.softmax(-1))
 
 

@@ -161,6 +161,20 @@ def test_bitmask_broadcasts(device, row_shape, dtype):
     assert torch.equal(torchext.sample(x, temperature=0, bitmask=bitmask), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("class_count", "token_count"), [(70, 20), (1001, 900), (5003, 64)])
+def test_bitmask_of_a_smaller_vocabulary(device, class_count, token_count, dtype):
+    x, bitmask = torch.randn(3, class_count, dtype=dtype), make_bitmask(3, token_count)
+    x[:, token_count:] += 100
+    expected = reference.filtered_softmax(x[:, :token_count], bitmask=bitmask)
+    expected = torch.nn.functional.pad(expected, (0, class_count - token_count))
+    assert torch.equal(torchext.sample(x, temperature=0, bitmask=bitmask), expected.argmax(-1))
+    assert expected.gather(-1, torchext.sample(x, 20, bitmask=bitmask)).all()
+    assert_close(torchext.filtered_softmax(x, bitmask=bitmask), expected)
+    decomposed, _ = torch.func.vjp(lambda x: torchext.filtered_softmax(x, bitmask=bitmask), x)
+    assert_close(decomposed, expected)
+
+
 def test_vmap_over_the_bitmask(device):
     def function(bitmask):
         return torchext.sample(x, 3, bitmask=bitmask, **SEED)
@@ -177,10 +191,14 @@ def make_words(*shape, dtype=torch.int32):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"bitmask": make_words(3, 1)}, ValueError, r"bitmask must have 2 words .* \[3, 1\]"),
-        ({"bitmask": make_words(3, 40)}, ValueError, "bitmask must have 2 words for 40 classes"),
-        ({"bitmask": make_words(2, 2)}, ValueError, r"bitmask .* broadcasts to \[3, 2\]"),
-        ({"bitmask": make_words()}, ValueError, "bitmask must have 2 words"),
+        ({"bitmask": make_words(3, 0)}, ValueError, r"bitmask must have 1 to 2 words .* \[3, 0\]"),
+        (
+            {"bitmask": make_words(3, 40)},
+            ValueError,
+            "bitmask must have 1 to 2 words for 40 classes",
+        ),
+        ({"bitmask": make_words(2, 2)}, ValueError, r"bitmask .* broadcast to \[3\]"),
+        ({"bitmask": make_words()}, ValueError, "bitmask must have 1 to 2 words"),
         ({"bitmask": make_words(3, 2, dtype=torch.int64)}, ValueError, "bitmask must be int32"),
         ({"bitmask": make_words(3, 2).to("meta")}, ValueError, "bitmask must be on cpu"),
         ({"bitmask": [0, 0]}, TypeError, "bitmask must be a tensor"),

@@ -1,16 +1,15 @@
 """The kernels of sharded classes without a process group, so that the emulator runs them too."""
 
-from itertools import accumulate
 from math import inf, nan
 
 import pytest
 import torch
 from helpers import reference
 from helpers.assertions import assert_close
+from helpers.shards import merge_shards
 
 from torchext._ops.cross_entropy import LossOptions, parse_loss_options
-from torchext.distributed._collectives import VocabShard
-from torchext.distributed._shard_kernels import LossTensors, ShardKernels
+from torchext.distributed._shard_kernels import LossTensors
 
 SHARD_SIZES = {"uneven": [2500, 0, 3, 97], "many": [5] * 70}
 OPTIONS = [
@@ -18,19 +17,6 @@ OPTIONS = [
     {"reduction": "none", "label_smoothing": 0.1, "softcap": 5.0},
     {"reduction": "sum", "z_loss": 0.01},
 ]
-
-
-def merge_shards(logits, sizes, tensors, options, with_statistics=True):
-    """Return each shard's kernels, and the merged outputs."""
-    kernels = []
-    for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False):
-        shard, local = VocabShard(start, sum(sizes), ""), tensors
-        if tensors.target is not None and tensors.target.is_floating_point():
-            local = tensors._replace(target=tensors.target.narrow(-1, start, size))
-        input = logits.detach().narrow(-1, start, size).clone()
-        kernels.append(ShardKernels(input, local, -1, shard, options))
-    states = torch.stack([x.reduce(with_statistics) for x in kernels])
-    return kernels, kernels[0].merge(states, with_statistics)
 
 
 def make_logits(sizes):

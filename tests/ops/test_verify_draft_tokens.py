@@ -236,6 +236,50 @@ def test_positions_after_a_rejection_may_be_invalid(device, dtype):
     assert tokens.tolist() == [[0, -1, -1]]
 
 
+@with_both_samplers
+@pytest.mark.parametrize("has_draft_probs", [False, True])
+def test_negative_token_ends_the_draft(device, row_count, has_draft_probs, dtype):
+    probs = torch.tensor([[0, 1, 0], [0.2, 0.5, 0.3], [math.nan] * 3, [math.nan] * 3], dtype=dtype)
+    draft_probs = torch.tensor([[0, 1, 0], [0.9, 0.1, 0], [math.nan] * 3])
+    tokens, accepted_count = torchext.verify_draft_tokens(
+        expand_rows(probs.log(), row_count),
+        expand_rows(torch.tensor([1, -1, 0]), row_count),
+        expand_rows(draft_probs, row_count) if has_draft_probs else None,
+    )
+    assert (accepted_count == 1).all()
+    assert (tokens[:, 2:] == -1).all()
+    assert_target_distribution(tokens[:, :2], probs[:2])
+
+
+@pytest.mark.accuracy_only
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_draft_gives_the_target_distribution(device, dtype):
+    """The draft's rounded probabilities do not sum to 1."""
+    draft_logits, target_logits = torch.tensor([[6.25, 0], [6, 0]], dtype=dtype)
+    draft_logits = draft_logits.expand(200_000, 1, 2)
+    tokens, _ = torchext.verify_draft_tokens(
+        target_logits.expand(200_000, 2, 2),
+        torchext.sample(draft_logits),
+        torchext.filtered_softmax(draft_logits),
+    )
+    assert_distribution(tokens[:, 0], reference.softmax(target_logits))
+
+
+@pytest.mark.accuracy_only
+@pytest.mark.parametrize("class_count", [3, 601])
+def test_16_bit_draft_probs_are_normalized(device, row_count, class_count):
+    """An error in their sum that is far above rounding's shows in few samples."""
+    probs, draft_probs = torch.zeros(2, class_count), torch.zeros(1, class_count)
+    probs[:, -3:], draft_probs[:, -3:] = torch.tensor([[0.5, 0.1, 0.4], [0.25, 0.25, 0]])
+    tokens, _ = torchext.verify_draft_tokens(
+        expand_rows(probs.log(), row_count),
+        sample_draft(draft_probs, row_count),
+        expand_rows(draft_probs.bfloat16(), row_count),
+    )
+    assert_target_distribution(tokens, probs)
+
+
 def replace_element(index, value):
     def replace(x):
         x[index] = value
@@ -249,7 +293,6 @@ def replace_element(index, value):
     ("name", "change", "error", "message"),
     [
         ("draft_tokens", replace_element((1, 1), 5), IndexError, "draft_tokens .* got 5 at row 1"),
-        ("draft_tokens", replace_element((2, 0), -1), IndexError, "draft_tokens .* -1 at row 2"),
         ("draft_tokens", lambda x: x[:, :1], ValueError, r"draft_tokens .* shape \[3, 2\]"),
         ("draft_tokens", torch.Tensor.float, ValueError, "draft_tokens must have an integer"),
         ("draft_tokens", torch.Tensor.tolist, TypeError, "draft_tokens must be a tensor"),

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from torchext._library import SymInt
 from torchext._row_layout import RowLayout, check_floating
-from torchext._validation import check_dtype, check_tensor, to_bool, to_float, to_int
+from torchext._validation import (
+    check_dtype,
+    check_not_nested,
+    check_tensor,
+    to_bool,
+    to_float,
+    to_int,
+)
 
 
 class LinearOptions(NamedTuple):
@@ -30,6 +37,7 @@ def check_layer(
     check_tensor(f"{prefix}linear_weight", weight)
     if bias is not None:
         check_tensor(f"{prefix}linear_bias", bias)
+    check_not_nested(input, weight)
     if input.dim() == 0 or weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
         raise ValueError(
             f"{prefix}linear_weight must have shape [classes, H] for {prefix}input of shape "

@@ -94,9 +94,20 @@ class ChunkedLoss(ABC):
     def decompose(self) -> Outputs:
         """Return the outputs from ATen calls on the full logits."""
 
-    def get_max_gradient(self) -> Tensor | float:
-        """Return about the largest gradient of a row's loss by a logit, at temperature 1."""
-        return 1.0
+    def has_unit_gradients(self) -> bool:
+        """Whether a row's largest gradient by a logit is of the order of 1, at temperature 1."""
+        return False
+
+    def can_precompute_gradients(self) -> bool:
+        """float16 has so little range that it needs a loss scale that suits every row."""
+        if self.reduction == NONE:
+            return False
+        has_one_temperature = (
+            self.temperature_tensor is None or self.temperature_tensor.numel() == 1
+        )
+        return self.layers[0].dtype != torch.float16 or (
+            has_one_temperature and self.has_unit_gradients()
+        )
 
     def get_nominal_class_count(self) -> int:
         """Return the class count that determines the chunks."""
@@ -120,6 +131,14 @@ class ChunkedLoss(ABC):
     def flatten_rows(self, tensor: Tensor) -> Tensor:
         """Merge the leading dimensions, which are the row shape."""
         return tensor.reshape(self.layout.row_count, *tensor.shape[len(self.layout.row_shape) :])
+
+    def select_wide_rows(self, tensor: Tensor, rows: Rows) -> Tensor:
+        """Return `flatten_rows(tensor)[rows]`, without copying a sliced tensor's other rows."""
+        row_shape = self.layout.row_shape
+        if len(row_shape) < 2 or tensor.is_contiguous() or not tensor.numel():
+            return self.flatten_rows(tensor)[rows]
+        indices = torch.arange(self.layout.row_count, device=tensor.device)[rows]
+        return tensor[torch.unravel_index(indices, row_shape)]
 
     def allocate_per_row(self, value: int = 0, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.compute_dtype
@@ -227,9 +246,9 @@ class ChunkedLoss(ABC):
         if self.layers[0].dtype != torch.float16 or not self.layout.input.numel():
             return one
         scale = one * (_FLOAT16_LOSS_SCALE * self.options.temperature)
-        if self.temperature_tensor is not None:
-            scale = scale * self.temperature_tensor.min().to(one.dtype)
-        return scale / (one * self.get_max_gradient()).to(one.dtype).clamp_min(1e-20)
+        if self.temperature_tensor is None:
+            return scale
+        return scale * self.temperature_tensor.reshape(()).to(one.dtype)
 
     def _reduce(self, outputs: Outputs, factor: Tensor | None) -> Outputs:
         losses, *others = outputs

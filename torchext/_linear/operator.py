@@ -5,7 +5,7 @@ Each call takes one of three routes to its gradients:
 | When | Forward pass | Backward pass | Matmuls |
 | --- | --- | --- | --- |
 | one chunk, in eager mode | keeps the logits | overwrites them with their gradient | 3 |
-| "mean" or "sum" | computes the gradients while it has each chunk | scales them | 3 |
+| `can_precompute_gradients` | computes the gradients while it has each chunk | scales them | 3 |
 | otherwise | saves nothing | computes the logits again | 4 |
 """
 
@@ -27,6 +27,7 @@ from torchext._autograd import (
 from torchext._library import define_op, make_parameter_schema, split_options
 from torchext._linear.arguments import LinearOptions
 from torchext._linear.chunked_loss import DIFFERENTIABLE_COUNT, ChunkedLoss, Outputs
+from torchext._ops.scale_rows import decompose_scale_gradient, scale_gradient
 from torchext._row_layout import reduce_grad_temperature
 from torchext._torch_compat import (
     are_saved_tensor_hooks_active,
@@ -212,7 +213,7 @@ class LinearOperator:
         if keep_logits:
             linear_options = linear_options._replace(chunk_size=max(loss.layout.row_count, 1))
         ctx.scalars = *linear_options, *arguments[-1]
-        if keep_logits or loss.reduction == NONE:
+        if keep_logits or not loss.can_precompute_gradients():
             output_mask = [False] * DIFFERENTIABLE_COUNT
         results = call_below_autograd(
             self._forward, (*tensors, output_mask, keep_logits, *ctx.scalars)
@@ -246,15 +247,18 @@ class LinearOperator:
             )
             gradients = [x if y else None for x, y in zip(gradients, output_mask, strict=True)]
         else:
-            # A later backward pass or a saved-tensor hook may read the saved gradients again.
-            can_scale_in_place = (
-                can_overwrite
-                and _has_data(factor)
-                and not (is_graph_retained() or has_saved_tensor_hooks(ctx))
-            )
-            multiply = Tensor.mul_ if can_scale_in_place else Tensor.mul
             scale = factor * present[0]
-            gradients = [x if x is None else multiply(x, scale) for x in gradients]
+            if can_overwrite and _has_data(factor):
+                # A later backward pass or a saved-tensor hook may read the saved gradients again.
+                is_reusable = not (is_graph_retained() or has_saved_tensor_hooks(ctx))
+                gradients = [
+                    x if x is None else scale_gradient(x, scale, tensor.dtype, is_reusable)
+                    for x, tensor in zip(gradients, [*tensors[:3], factor, tensors[4]], strict=True)
+                ]
+            else:
+                gradients = [
+                    x if x is None else decompose_scale_gradient(x, scale) for x in gradients
+                ]
         *layer_gradients, per_row, grad_target = gradients
         grad_temperature = reduce_grad_temperature(per_row, tensors[3], -1)
         other_count = len(ctx.needs_input_grad) - DIFFERENTIABLE_COUNT

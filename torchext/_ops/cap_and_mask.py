@@ -29,13 +29,13 @@ def check_bitmask(layout: RowLayout, bitmask: Tensor | None) -> None:
     shape = (*layout.row_shape, word_count)
     if (
         bitmask.dim() not in (1, len(shape))
-        or bitmask.shape[-1] != word_count
+        or not min(1, word_count) <= bitmask.shape[-1] <= word_count
         or any(x != y and x != 1 for x, y in zip(bitmask.shape[:-1], shape, strict=False))
     ):
         raise ValueError(
-            f"bitmask must have {word_count} words for {layout.class_count} classes, as a vector "
-            f"or in a shape that broadcasts to {list(shape)} and has its rank, got shape "
-            f"{list(bitmask.shape)}"
+            f"bitmask must have 1 to {word_count} words for {layout.class_count} classes, as a "
+            f"vector or with rows that broadcast to {layout.row_shape} and have its rank, got "
+            f"shape {list(bitmask.shape)}"
         )
 
 
@@ -57,7 +57,9 @@ def _decompose_cap_and_mask(
     x = logits.to(get_compute_dtype(logits)) if options.softcap else logits
     if bitmask is not None:
         classes = make_class_indices(layout)
-        bits = bitmask[..., classes // _CLASSES_PER_WORD] >> classes % _CLASSES_PER_WORD
+        word_indices = (classes // _CLASSES_PER_WORD).clamp_max(bitmask.shape[-1])
+        words = torch.nn.functional.pad(bitmask, (0, 1))  # The classes past its end are masked.
+        bits = words[..., word_indices] >> classes % _CLASSES_PER_WORD
         x = torch.where(bits & 1 == 0, -inf, x)
     return apply_softcap(x, options.softcap)
 

@@ -24,7 +24,7 @@ from torchext._decompositions import (
     multiply_or_zero,
     reduce_losses,
 )
-from torchext._inplace import can_overwrite, check_overwritable
+from torchext._inplace import OverwriteGuard, can_overwrite, check_overwritable
 from torchext._library import define_op
 from torchext._ops.reduce_targets import get_checked_input
 from torchext._row_layout import RowLayout, allocate_gradients, reduce_grad_temperature
@@ -95,7 +95,7 @@ def parse_loss_options(
 
 
 def get_statistic_count(target: Tensor, options: LossOptions) -> int:
-    """Each row saves row_max, sum_exp and, if its targets are dense, target_weight_sum."""
+    """Each row saves row_max, tail_sum and, if its targets are dense, target_weight_sum."""
     return 3 if target.is_floating_point() or options.label_smoothing else 2
 
 
@@ -223,9 +223,7 @@ def decompose_cross_entropy(
     is_nan = find_nan_rows(x, dim, options.softcap)
     softmax = Softmax(apply_softcap(x.masked_fill(is_nan, 0), options.softcap), dim, inverse)
     logits, overflow_sum = softmax.split_overflow(weighted_targets)
-    terms = multiply_or_zero(
-        weighted_targets.masked_fill(is_nan, 0), logits - softmax.sum_exp.log()
-    )
+    terms = multiply_or_zero(weighted_targets.masked_fill(is_nan, 0), logits - softmax.log_sum_exp)
     # A row of weight 0 must not produce NaN. If finite, it still gives soft labels a gradient.
     is_used = factor != 0 if options.z_loss else (weighted_targets != 0).any(dim, keepdim=True)
     nan_term = make_nan_term(is_nan & is_used, dim, x, inverse, block_zeros(weighted_targets))
@@ -312,14 +310,21 @@ class InplaceCrossEntropyFunction(CrossEntropyFunction):
     """Overwrites the input with its gradient."""
 
     @staticmethod
+    def forward(ctx: Any, input: Tensor, *others: Any) -> tuple[Tensor, Tensor | None]:
+        ctx.guard = OverwriteGuard(input)
+        return CrossEntropyFunction.forward(ctx, input, *others)
+
+    @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, _: Any) -> Gradients:
         needs_grad_input, *output_mask = ctx.needs_input_grad[:3]
         if not needs_grad_input or is_backward_differentiated() or is_compiling():
             return CrossEntropyFunction.backward(ctx, grad_loss, None)
         saved = input, _target, temperature_tensor, *_others = ctx.saved_tensors
+        if not ctx.guard.can_overwrite(input):
+            return CrossEntropyFunction.backward(ctx, grad_loss, None)
         arguments = *saved, grad_loss, output_mask, ctx.dim, *ctx.options
         gradients = call_below_autograd(_CROSS_ENTROPY_BACKWARD_INPLACE, arguments)
-        torch.autograd.graph.increment_version(input)
+        ctx.guard.mark_overwritten(input)
         grad_target, grad_temperature = (
             x if is_needed else None for x, is_needed in zip(gradients, output_mask, strict=True)
         )

@@ -35,6 +35,8 @@ from torchext._validation import (
     to_bool,
 )
 
+_FLOAT16_MAX, _MAX_LOG_CLASS_COUNT = 65504, 44
+
 
 class LinearLossOptions(NamedTuple):
     """The fields of `LossOptions`, and one more."""
@@ -65,7 +67,6 @@ class LinearCrossEntropy(ChunkedLoss):
         if self.return_statistics:
             check_class_count(self.layout)
         self.compute_dtype = get_compute_dtype(self.layout.input, self.target)
-        self._flat_target = self.flatten_rows(self.target)
         self._flat_row_mask = self.flatten_per_row("row_mask", self.row_mask)
         self._flat_row_weight = self.flatten_per_row("row_weight", self.row_weight)
 
@@ -96,16 +97,22 @@ class LinearCrossEntropy(ChunkedLoss):
         weights = [self._flat_row_mask, None if self.return_statistics else self._flat_row_weight]
         conditions = [x != 0 for x in weights if x is not None]
         if not self.target.is_floating_point():
-            conditions.append(self._flat_target.long().flatten() != self.options.ignore_index)
+            conditions.append(self.target.long().flatten() != self.options.ignore_index)
         return reduce(torch.logical_and, conditions) if conditions else None
 
-    def get_max_gradient(self) -> Tensor | float:
-        factors = [x for x in (self.weight, self.row_weight) if x is not None]
-        if self.target.is_floating_point():
-            factors.append(torch.linalg.vector_norm(self.target, 1, -1, dtype=self.compute_dtype))
-        # A value that is not finite may belong to a masked row.
-        maxima = [x.abs().nan_to_num(0, 0).max().to(self.compute_dtype) for x in factors]
-        return reduce(torch.mul, maxima) if maxima else 1.0
+    def has_unit_gradients(self) -> bool:
+        # z_loss adds 2 * z_loss * logsumexp times the softmax.
+        max_logit = min(self.options.softcap or _FLOAT16_MAX, _FLOAT16_MAX)
+        has_small_z_loss = not self.options.z_loss or (
+            self.temperature_tensor is None
+            and self.layers[0].logit_dtype == torch.float16
+            and 2
+            * self.options.z_loss
+            * (max_logit / self.options.temperature + _MAX_LOG_CLASS_COUNT)
+            < 32
+        )
+        is_weighted = self.weight is not None or self.row_weight is not None
+        return has_small_z_loss and not (is_weighted or self.target.is_floating_point())
 
     def compute_chunk(self, chunk: Chunk) -> Outputs:
         arguments = (
@@ -139,7 +146,7 @@ class LinearCrossEntropy(ChunkedLoss):
     def _select_tensors(self, chunk: Chunk) -> tuple[Tensor | None, ...]:
         return (
             chunk.logits[0],
-            chunk.select(self._flat_target),
+            self.select_wide_rows(self.target, chunk.rows),
             chunk.select(self.flat_temperature),
             self.weight,
             chunk.select(self._flat_row_mask),

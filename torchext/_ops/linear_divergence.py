@@ -89,6 +89,10 @@ class LinearDivergence(ChunkedLoss):
     def find_valid_rows(self) -> Tensor | None:
         return None if self._flat_row_mask is None else self._flat_row_mask != 0
 
+    def has_unit_gradients(self) -> bool:
+        """Only that of KL(p || q) by q's logits is a difference of two probabilities."""
+        return self.options.beta is None and not self.options.is_reversed
+
     def compute_chunk(self, chunk: Chunk) -> Outputs:
         arguments = *self._select_tensors(chunk), *self._make_kernel_options(NONE)
         return call_below_autograd(DIVERGENCE, arguments)

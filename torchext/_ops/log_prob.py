@@ -64,7 +64,7 @@ def _infer_outputs(
     return (
         None if index is None else logits.new_empty(index.shape, dtype=dtype),
         layout.allocate_per_row(dtype) if options.with_entropy else None,
-        # Each row saves row_max, sum_exp and, for the entropy, its mean logit.
+        # Each row saves row_max, tail_sum and, for the entropy, its mean logit.
         layout.allocate_statistics(3 if options.with_entropy else 2, dtype),
     )
 
@@ -135,7 +135,7 @@ def decompose_log_prob(
     inverse = invert_temperature(layout, options.temperature, temperature_tensor, x.dtype)
     is_nan = find_nan_rows(x, dim, options.softcap)
     softmax = Softmax(apply_softcap(x.masked_fill(is_nan, 0), options.softcap), dim, inverse)
-    log_sum_exp = softmax.sum_exp.log()
+    log_sum_exp = softmax.log_sum_exp
     log_probs = entropy = None
     if index is not None:
         # Without classes, every index is ignored and there is no logit to gather.

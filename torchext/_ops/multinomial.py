@@ -35,13 +35,13 @@ class MultinomialOptions(NamedTuple):
 
 def _infer_samples(input: Tensor, key: Tensor, options: MultinomialOptions) -> Tensor:
     layout = RowLayout(input, -1)
-    samples = allocate_samples(layout, options.sample_count, options.dtype)
+    allocate_samples(layout, 0, options.dtype)  # Too many samples must fail as such, not in memory.
     if not options.replacement and options.sample_count > layout.class_count:
         raise ValueError(
             f"num_samples must be at most the {layout.class_count} classes without replacement, "
             f"got {options.sample_count}"
         )
-    return samples
+    return allocate_samples(layout, options.sample_count, options.dtype)
 
 
 def _infer_log_probs_and_samples(
@@ -89,7 +89,13 @@ def _decompose_with_log_prob(
         # Summing the remaining weights avoids the cancellation of subtracting the sampled ones.
         unsampled = weights.scatter(-1, index, torch.zeros_like(sampled)).sum(-1, keepdim=True)
         total = unsampled + sampled.flip(-1).cumsum(-1).flip(-1)
-    return (sampled / total).log().to(get_compute_dtype(input)), samples
+    log_probs = (sampled / total).log()
+    if options.sample_count == 1:  # A dominant weight absorbs the others in the total.
+        others = weights.scatter(-1, index, torch.zeros_like(sampled)).sum(-1, keepdim=True)
+        is_confident = others < sampled
+        ratio = others / torch.where(is_confident, sampled, total)
+        log_probs = torch.where(is_confident, -ratio.log1p(), log_probs)
+    return log_probs.to(get_compute_dtype(input)), samples
 
 
 class MultinomialFunction(torch.autograd.Function):

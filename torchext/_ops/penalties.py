@@ -196,7 +196,8 @@ def apply_penalties(
 
     Args:
         logits: Logits, with classes along the last dimension.
-        token_ids: Each row's history, of shape `[*row_shape, length]`. Negative ids are padding.
+        token_ids: Each row's history, of shape `[*row_shape, length]`. Ids without a logit,
+            such as negative ones, are skipped.
         prompt_lengths: How many leading entries of `token_ids` are the prompt.
         repetition_penalty: Divides a positive logit, and multiplies a negative one, of each class
             that occurs anywhere in the row.

@@ -52,6 +52,7 @@ class SampleOptions(NamedTuple):
     min_p: float
     seed: SymInt
     offset: SymInt
+    has_batch_seed: bool
 
 
 def _infer_outputs(logits: Tensor, key: Tensor | None, *others: Any) -> tuple[Tensor | None, ...]:
@@ -172,7 +173,7 @@ def sample(
             With None, such a row is an error.
         seed, offset: With both, a row's samples depend only on its logits, its options and these
             two. `offset` is the decoding step. A row with a negative seed uses `generator`.
-            A tensor seeds each row; a scalar seeds the batch, so that position matters.
+            A tensor seeds each row; a scalar or one element seeds the batch, so position matters.
         dtype: The samples' dtype, which must represent every index exactly.
         generator: The source of randomness, if not the device's default.
         return_log_prob: Also return each sample's differentiable log-probability.
@@ -187,7 +188,7 @@ def sample(
         return redirect_call(sample, locals())
     check_tensor("logits", logits)
     filters, filter_tensors = parse_filters(logits, temperature, top_k, top_p, min_p)
-    seed, offset, seed_tensor, offset_tensor = parse_seed(seed, offset, logits)
+    seed, offset, has_batch_seed, seed_tensor, offset_tensor = parse_seed(seed, offset, logits)
     if not isinstance(log_prob_of, str) or log_prob_of not in ("filtered", "tempered", "raw"):
         raise ValueError(
             f"log_prob_of must be 'filtered', 'tempered' or 'raw', got {log_prob_of!r}"
@@ -218,6 +219,7 @@ def sample(
         *filters,
         seed,
         offset,
+        has_batch_seed,
     )
     is_shaped = sample_count is None or len(shape) == 1
     shaped_samples = samples if is_shaped else samples.view(logits.shape[:-1] + shape)
@@ -274,7 +276,7 @@ def filtered_softmax(
     tensors = logits.detach(), None, bitmask, *filter_tensors, None, None
     # With zero samples, the operator only finds the threshold.
     _, threshold, tie_end_index = _dispatch_sample(
-        *tensors, 0, None, True, 0.0, None, *filters, -1, 0
+        *tensors, 0, None, True, 0.0, None, *filters, -1, 0, True
     )
     temperature, temperature_tensor = _replace_zero_temperature(temperature, logits)
     arguments = logits, temperature_tensor, None, None, threshold, tie_end_index, None, dtype

@@ -30,6 +30,7 @@ class VerifyOptions(NamedTuple):
     min_p: float
     seed: SymInt
     offset: SymInt
+    has_batch_seed: bool
 
 
 def _check_draft(target_logits: Tensor, draft_tokens: Tensor, draft_probs: Tensor | None) -> None:
@@ -125,7 +126,7 @@ def verify_draft_tokens(
 
     Args:
         target_logits: `[rows, K + 1, classes]`: before each draft token, and after the last.
-        draft_tokens: `[rows, K]`.
+        draft_tokens: `[rows, K]`. A negative token ends its request's draft.
         draft_probs: `[rows, K, classes]`, the distributions that `draft_tokens` were sampled from.
             None suits any draft, and accepts as many tokens as possible of a deterministic one.
         temperature, top_k, top_p, min_p, seed, offset, generator: As for `sample`, with one value
@@ -147,7 +148,9 @@ def verify_draft_tokens(
         check_tensor("draft_probs", draft_probs)
         draft_probs = draft_probs.detach()
     filters, filter_tensors = parse_filters(target_logits, temperature, top_k, top_p, min_p)
-    seed, offset, seed_tensor, offset_tensor = parse_seed(seed, offset, target_logits)
+    seed, offset, has_batch_seed, seed_tensor, offset_tensor = parse_seed(
+        seed, offset, target_logits
+    )
     return _dispatch_verify(
         target_logits.detach(),
         make_key(target_logits, generator) if seed_tensor is not None or seed < 0 else None,
@@ -159,4 +162,5 @@ def verify_draft_tokens(
         *filters,
         seed,
         offset,
+        has_batch_seed,
     )

@@ -16,7 +16,7 @@ from torchext._validation import NONE, get_compute_dtype
 from torchext.distributed._collectives import VocabShard, gather_shards
 
 _STATE = "argmax", "row_max", "sum_exp", "target_weight_sum", "target_dot_logits", "exp_dot_logits"
-STATISTIC_COUNT = 4  # Each row saves row_max, sum_exp, mean_logit and target_weight_sum.
+STATISTIC_COUNT = 4  # Each row saves row_max, tail_sum, mean_logit and target_weight_sum.
 
 
 class LossTensors(NamedTuple):

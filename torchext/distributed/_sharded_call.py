@@ -80,7 +80,7 @@ def call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> A
     if "inplace_backward" in local:  # Other users of the DTensor are invisible in its local part.
         local["inplace_backward"] = False
     if "generator" in local:
-        local.update(_derive_randomness(sharding, local[input_name], local))
+        local.update(_derive_randomness(sharding, local[input_name], local, arguments.get("seed")))
     if compute_on_class_shard is not None and sharding.class_mesh_dims:
         function = partial(compute_on_class_shard, sharding.make_vocab_shard())
     if sharding.row_mesh_dims and parse_reduction(local.get("reduction", "none")) != NONE:
@@ -101,18 +101,28 @@ def _wrap_outputs(sharding: Sharding, outputs: Any) -> Any:
     return RowStatistics(*wrapped) if isinstance(outputs, RowStatistics) else tuple(wrapped)
 
 
-def _derive_randomness(sharding: Sharding, input: Tensor, local: dict[str, Any]) -> dict[str, Any]:
+def _derive_randomness(
+    sharding: Sharding, input: Tensor, local: dict[str, Any], global_seed: Any
+) -> dict[str, Any]:
     """Return a seed or key that is equal among replicas, and differs between row shards."""
     offset, seed = sharding.get_row_shard_index() * _SEED_STEP % 2**63, local.get("seed")
     if not (seed is None or isinstance(seed, Tensor)) and (seed := to_int("seed", seed)) >= 0:
         return {"seed": (seed + offset) % 2**63}
+    if isinstance(seed, Tensor) and seed.numel() == 1:
+        if global_seed.numel() > 1:  # This shard of the rows' seeds must not seed the batch.
+            seed = seed.to(input.device).reshape(()).expand(input.shape[: sharding.row_rank])
+        elif offset and not seed.is_floating_point():
+            is_seeded = (
+                seed.long() >= 0 if seed.dtype.is_signed else seed.new_ones((), dtype=torch.bool)
+            )
+            seed = torch.where(is_seeded, (seed.long() + offset) & (2**63 - 1), seed.long())
     mesh = sharding.mesh
     mesh_dims = [m for m in range(mesh.ndim) if m not in sharding.row_mesh_dims]
     # The replicas' generators may differ, so the first one's key is broadcast.
     is_source = sum([mesh.get_local_rank(m) for m in mesh_dims]) == 0
     key = make_key(input, local["generator"]) * int(is_source)
     key = sum_over_groups(key, sharding.get_group_names(mesh_dims))
-    return {"generator": FixedKey(key ^ offset)}
+    return {"generator": FixedKey(key ^ offset)} | ({} if seed is None else {"seed": seed})
 
 
 def _compute_divisors(layout: RowLayout, local: dict[str, Any]) -> Tensor:

@@ -69,6 +69,7 @@ class Sharding:
         self.class_dim = _wrap_dim(RowLayout(input, dim, name).dim, input)
         self._shape = list(input.shape)
         self._row_dims = [d for d in range(input.dim()) if d != self.class_dim][:row_rank]
+        self.row_rank = len(self._row_dims)
         allowed = self._row_dims + [self.class_dim] * (can_shard_classes and weight is None)
         self._dims = [d if d in allowed else None for d in _get_sharded_dims(name, input)]
         if can_shard_classes and isinstance(weight, DTensor) and weight.dim() == 2 and self._shape:

@@ -206,6 +206,43 @@ class InnerVectorized {
       return sum_terms(make_reader<Sources...>(f), kDiscard);
     }
 
+    // The vectors with a label are read from patched copies. Selecting their addresses takes no
+    // vector instruction.
+    template <class F, class Ref>
+    TORCHEXT_INLINE auto sum_without_label(F f, const Ref&) {
+      const Parts parts = get_parts(values_[kOperandIndex<Op, Ref>]);
+      const bool separates_label = schedule_.batch_.get_params().separates_label;
+      const int64_t last_step = (size_ - 1) & -kStep;
+      int64_t positions[kGroupSize];  // Of each row's patched vector.
+      ComputeType offsets[kGroupSize];
+      for (int row = 0; row < kGroupSize; ++row) {
+        const uint64_t label =
+            schedule_.batch_.get_label_class_index(row_ + get_row(row)) - first_class_;
+        const bool has_label = separates_label & (label < uint64_t(size_));
+        positions[row] = label < uint64_t(last_step) ? label & -kStep : size_ - kStep;
+        offsets[row] = has_label ? int(label - positions[row]) : -1;
+      }
+      alignas(Wide) ComputeType patches[Wide::kLaneCount];
+      for (int p = 0; p < kWideVectorCount; ++p) {
+        const auto is_label = get_class_offsets().parts[p] == Vector(offsets[p % kGroupSize]);
+        const Vector x = Vector::load(parts.starts[p] + positions[p % kGroupSize]);
+        select(is_label, Vector(kNeutralValue<Ref>), x).store(patches + p * kLaneCount);
+      }
+      const auto [start, element_size] = prefetch_streams_[kOperandIndex<Op, Ref>];
+      const auto read = [&, prefetch_class = make_prefetcher(start, element_size)](
+                            int64_t i) __attribute__((always_inline)) {
+        if constexpr (Ref::kKind == OperandKind::kInput) prefetch_class(i);
+        return f(Wide::generate([&](int p) {
+          // The parts of one row are consecutive, so they share one selection.
+          const int row = p % kGroupSize;
+          return Vector::load(select_address(i == positions[row], patches + row * kLaneCount,
+                                             parts.starts[row] + i) +
+                              get_first_class(p));
+        }));
+      };
+      return sum_terms(read, kDiscard);
+    }
+
     template <class Ref>
     TORCHEXT_INLINE Wide max(const Ref&) {
       const Parts parts = get_parts(values_[kOperandIndex<Op, Ref>]);
@@ -227,13 +264,14 @@ class InnerVectorized {
     }
 
     template <class Ref>
-    TORCHEXT_INLINE void add_at_label(const Ref&, const Wide& amount) {
+    TORCHEXT_INLINE void add_at_label(const Ref&, const Wide& first, const Wide& second) {
 #pragma GCC unroll 4
       for (int row = 0; row < kWideVectorCount; ++row) {
         if (row == row_count_) break;
         const uint64_t index = schedule_.batch_.get_label_class_index(row_ + row) - first_class_;
-        if (index < uint64_t(size_))
-          values_[kOperandIndex<Op, Ref>].get_row(row)[index] += amount.parts[row].v[0];
+        if (index >= uint64_t(size_)) continue;
+        ComputeType& value = values_[kOperandIndex<Op, Ref>].get_row(row)[index];
+        value = (value + first.parts[row].v[0]) + second.parts[row].v[0];
       }
     }
 
@@ -418,6 +456,13 @@ class InnerVectorized {
   };
 
  private:
+  // A branch would be mispredicted, so the compiler must not see a rare condition.
+  TORCHEXT_INLINE static const ComputeType* select_address(bool condition,
+                                                           const ComputeType* if_true,
+                                                           const ComputeType* if_false) {
+    return __builtin_expect_with_probability(condition, true, 0.5) ? if_true : if_false;
+  }
+
   // Returns `size` if no value equals `target`.
   static int64_t find_first(const ComputeType* values, int64_t size, Vector target) {
     for (int64_t next = 0; next < size; next += kLaneCount) {

@@ -165,6 +165,23 @@ class OuterVectorized {
       return sum_in_blocks(size_, make_reader<Sources...>(f));
     }
 
+    template <class F, class Ref>
+    TORCHEXT_INLINE auto sum_without_label(F f, const Ref&) {
+      const auto read = make_reader<Ref>(f);
+      Vector label(-1);
+      if (schedule_.batch_.get_params().separates_label)
+        label = schedule_.batch_.template load_labels_in_tile<Vector>(row_, first_class_);
+      Vec<ComputeType> class_index(0);
+      return sum_in_blocks(size_, [&](int64_t c) __attribute__((always_inline)) {
+        const auto is_other = label != Vector::generate([&](int) { return class_index; });
+        class_index = class_index + Vec<ComputeType>(1);
+        const auto omit_label = [&](const Vector& term) {
+          return select(is_other, term, Vector(0));
+        };
+        return apply_elementwise(omit_label, read(c));
+      });
+    }
+
     template <class Ref>
     TORCHEXT_INLINE Vector max(const Ref&) {
       const Values values = values_[kOperandIndex<Op, Ref>];
@@ -184,7 +201,7 @@ class OuterVectorized {
     }
 
     template <class Ref>
-    TORCHEXT_INLINE void add_at_label(const Ref&, const Vector& amount) {
+    TORCHEXT_INLINE void add_at_label(const Ref&, const Vector& first, const Vector& second) {
       const Values values = values_[kOperandIndex<Op, Ref>];
       if (size_ <= kMaxComparedClassCount) {
         const auto label =
@@ -192,16 +209,18 @@ class OuterVectorized {
         Vec<ComputeType> class_index(0);
         for (int c = 0; c < size_; ++c, class_index = class_index + Vec<ComputeType>(1)) {
           const auto is_label = label == Vector::generate([&](int) { return class_index; });
-          (Vector::load(values.at(c)) + select(is_label, amount, Vector(0))).store(values.at(c));
+          const Vector value = Vector::load(values.at(c));
+          select(is_label, (value + first) + second, value).store(values.at(c));
         }
       } else {
-        alignas(Vector) ComputeType lanes[kLaneCount];
-        amount.store(lanes);
+        alignas(Vector) ComputeType first_lanes[kLaneCount], second_lanes[kLaneCount];
+        first.store(first_lanes), second.store(second_lanes);
         ComputeType discarded = 0;
         for (int i = 0; i < kLaneCount; ++i) {
           // Choosing an address avoids a branch that would be mispredicted.
           const uint64_t index = schedule_.batch_.get_label_class_index(row_ + i) - first_class_;
-          *(index < uint64_t(size_) ? values.at(index) + i : &discarded) += lanes[i];
+          ComputeType& value = *(index < uint64_t(size_) ? values.at(index) + i : &discarded);
+          value = (value + first_lanes[i]) + second_lanes[i];
         }
       }
     }
@@ -212,7 +231,7 @@ class OuterVectorized {
       if (schedule_.batch_.get_params().label_count == 1) {
         const typename RowBatch<ComputeType>::template Accessor<Vector> accessor(schedule_.batch_,
                                                                                  row_);
-        return add_at_label(output, multiply_or_zero(accessor.load(amounts), factor));
+        return add_at_label(output, Vector(0), multiply_or_zero(accessor.load(amounts), factor));
       }
       alignas(Vector) ComputeType factors[kLaneCount];
       factor.store(factors);

@@ -56,9 +56,11 @@ class RowBatch {
   template <class Vector>
   TORCHEXT_INLINE Vector load_labels_in_tile(int first_row, int64_t first_class) const {
     alignas(Vector) ComputeType lanes[Vector::kLaneCount];
+    // The loop is vectorized only without a branch and without a sum of 32-bit indices.
+    const int64_t* labels = labels_ + first_row;
     for (int i = 0; i < Vector::kLaneCount; ++i) {
-      const uint64_t index = get_label_class_index(first_row + i) - first_class;
-      lanes[i] = int32_t(index >> 32) ? -1 : int32_t(index);
+      const uint64_t index = params_.get_local_class_index(labels[i]) - first_class;
+      lanes[i] = int32_t(index) | -int32_t(int32_t(index >> 32) != 0);
     }
     return Vector::load(lanes);
   }

@@ -28,7 +28,7 @@ class AllowedLogits {
     has_bitmask_ = cap_and_mask.bitmask.is_present();
     size_ = class_count_;
     if (!has_bitmask_) return store_capped(cap_and_mask.softcap, values, is_split);
-    list_words(BitmaskRow(cap_and_mask.bitmask, row));
+    list_words(BitmaskRow(cap_and_mask, row));
     store_allowed(values);
     if (size_ == 0) logits_[size_++] = -infinity<ComputeType>();
     if (cap_and_mask.softcap.is_enabled()) store_capped(cap_and_mask.softcap, logits_, is_split);

@@ -22,6 +22,7 @@ struct StagedPackAccess : StridedAccess<Storage, int, kPackSizeOf<Storage>, kPac
   using Base::kItemCount, Base::kPackSize;
 
   const ContiguousConfig& config;
+  char* input_row;  // It saves a typed kernel 64-bit multiplications for each tile.
   char* stage;
   bool is_shifted;  // The tile is aligned with the output, and the ring is not used.
 
@@ -79,9 +80,11 @@ struct StagedPackAccess : StridedAccess<Storage, int, kPackSizeOf<Storage>, kPac
     return !kHasOptions || (config.operand_offsets[kOperandIndex<Op, Ref>] >= 0 && !is_shifted);
   }
 
-  template <class StorageType>
-  TORCHEXT_INLINE StorageType* get_global_pack(const TensorRef& operand, int j) const {
-    StorageType* row = operand.get_pointer<StorageType>(operand.get_offset(this->row));
+  template <class StorageType, class Ref>
+  TORCHEXT_INLINE StorageType* get_global_pack(const Ref& operand, int j) const {
+    if constexpr (!kHasOptions && std::is_same_v<Ref, InputRef>)
+      return reinterpret_cast<StorageType*>(input_row) + this->get_class_index(j);
+    StorageType* row = operand.template get_pointer<StorageType>(operand.get_offset(this->row));
     return (kHasOptions ? row : keep_in_register(row)) + this->get_class_index(j);
   }
 
@@ -149,6 +152,8 @@ class ContiguousTiles {
         rank_(rank),
         class_count_(is_in_bounds ? int(op.class_count) : 0),
         is_read_(!(Op::kSkipsIgnoredRows && accessor.is_ignored())),
+        input_row_(keep_in_register(
+            op.input.template get_pointer<char>(op.input.get_offset(row_) * int(sizeof(Storage))))),
         ring_(shared + config.merge_bytes + get_warp_index() * config.ring_bytes +
               get_lane_index() * kVectorBytes) {
     align_with(config.input_phase);
@@ -204,6 +209,7 @@ class ContiguousTiles {
   TORCHEXT_DEVICE Access make_access(int first, int stage_offset) const {
     return {{row_, first, config_.pack_step, packed_end_ - first},
             config_,
+            input_row_,
             ring_ + stage_offset,
             is_shifted_};
   }
@@ -230,7 +236,7 @@ class ContiguousTiles {
   const ContiguousConfig& config_;
   int rank_, class_count_;
   bool is_read_, is_shifted_ = false;
-  char* ring_;
+  char *input_row_, *ring_;
   int stage_offset_ = 0;  // The current stage's, in bytes.
   int head_size_, packed_end_;
   int first_;  // The current tile's first class.

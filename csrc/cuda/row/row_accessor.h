@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/row_op.h"
+#include "cuda/primitives.h"
 #include "math/common/compensated_sum.h"
 
 namespace torchext {
@@ -17,6 +18,9 @@ class RowAccessor {
       : params_(params),
         row_(row),
         label_(params.read_label(row, 0)),
+        label_class_index_(keep_in_register(find_class_index(label_))),
+        separated_class_index_(
+            keep_in_register(params.separates_label ? find_class_index(label_) : -1)),
         thread_rank_(thread_rank),
         group_size_(group_size),
         is_owner_(is_owner),
@@ -24,7 +28,9 @@ class RowAccessor {
 
   TORCHEXT_INLINE const RowParams& get_params() const { return params_; }
   TORCHEXT_INLINE const RowCoordinates& get_row() const { return row_; }
-  TORCHEXT_INLINE int64_t get_label() const { return label_; }
+  // These two are -1 if the classes here include no such label.
+  TORCHEXT_INLINE int64_t get_label_class_index() const { return label_class_index_; }
+  TORCHEXT_INLINE int64_t get_separated_class_index() const { return separated_class_index_; }
   TORCHEXT_INLINE bool is_writer() const { return is_writer_; }
 
   // Whether this thread stores a result for the row or for one of its labels.
@@ -53,9 +59,8 @@ class RowAccessor {
   }
 
   TORCHEXT_INLINE ComputeType load_at_label(const TensorRef& operand) const {
-    const uint64_t class_index = params_.get_local_class_index(label_);
-    if (class_index >= uint64_t(params_.class_count)) return 0;
-    return operand.load_float<ComputeType>(operand.get_offset(row_, class_index));
+    if (label_class_index_ < 0) return 0;
+    return operand.load_float<ComputeType>(operand.get_offset(row_, label_class_index_));
   }
 
   // The group's threads divide the labels among them.
@@ -79,14 +84,22 @@ class RowAccessor {
   TORCHEXT_INLINE RowAccessor select_label(int64_t k) const {
     RowAccessor accessor = *this;
     accessor.k_ = k;
-    if (k > 0) accessor.label_ = params_.read_label(row_, k);
+    if (k > 0) {
+      accessor.label_ = params_.read_label(row_, k);
+      accessor.label_class_index_ = find_class_index(accessor.label_);
+    }
     return accessor;
   }
 
  private:
+  TORCHEXT_INLINE int64_t find_class_index(int64_t label) const {
+    const uint64_t class_index = params_.get_local_class_index(label);
+    return class_index < uint64_t(params_.class_count) ? int64_t(class_index) : -1;
+  }
+
   const RowParams& params_;
   RowCoordinates row_;
-  int64_t label_, k_ = 0;
+  int64_t label_, label_class_index_, separated_class_index_, k_ = 0;
   int thread_rank_, group_size_;
   bool is_owner_, is_writer_;
 };

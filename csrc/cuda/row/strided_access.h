@@ -24,6 +24,12 @@ struct StridedAccess {
     return pack_index == 0 || pack_index * step < remaining_count;
   }
 
+  // Whether the class lies between the tile's first and last ones.
+  TORCHEXT_INLINE bool spans(Index class_index) const {
+    return std::make_unsigned_t<Index>(class_index - first) <
+           unsigned((kPackCount - 1) * step + kPackSize);
+  }
+
   // -1 if the tile does not have this class.
   TORCHEXT_INLINE int find_item(Index class_index) const {
     int item = -1;

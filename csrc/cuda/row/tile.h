@@ -3,7 +3,7 @@
 //
 // An Access says which classes those are, and moves them:
 //   kPackCount packs of kPackSize adjacent classes, each pack in bounds or not as a whole
-//   is_valid(pack_index), get_class_index(pack_index), find_item(class_index)
+//   is_valid(pack_index), get_class_index(pack_index), spans(class_index), find_item(class_index)
 //   load(operand, values), load_mask(operand, values), store(operand, values)
 #pragma once
 
@@ -75,9 +75,16 @@ class Tile {
 
   template <class F, class... Sources>
   TORCHEXT_INLINE auto sum(F f, const Sources&...) const {
-    return reduce_pairwise<0, kItemCount>([&](int i) { return f(get_item<Sources>(i)...); },
-                                          [](ComputeType a, ComputeType b) { return a + b; },
-                                          ComputeType(0));
+    return sum_items([&](int i) { return f(get_item<Sources>(i)...); });
+  }
+
+  template <class F, class Ref>
+  TORCHEXT_INLINE auto sum_without_label(F f, const Ref&) const {
+    const int64_t label = accessor_.get_separated_class_index();
+    if (!spans(label)) return sum_items([&](int i) { return f(get_item<Ref>(i)); });
+    const int item = find_item(label);
+    return sum_items(
+        [&](int i) { return f(i == item ? ComputeType(kNeutralValue<Ref>) : get_item<Ref>(i)); });
   }
 
   // Never below the maximum so far, so the tile's sums need no rescaling.
@@ -104,8 +111,10 @@ class Tile {
   }
 
   template <class Ref>
-  TORCHEXT_INLINE void add_at_label(const Ref&, ComputeType amount) {
-    add_at<kOperandIndex<Op, Ref>>(accessor_.get_label(), [=] { return amount; });
+  TORCHEXT_INLINE void add_at_label(const Ref&, ComputeType first, ComputeType second) {
+    if (!spans(accessor_.get_label_class_index())) return;
+    const int item = find_item(accessor_.get_label_class_index());
+    if (item >= 0) add_to_item<Ref>(item, first), add_to_item<Ref>(item, second);
   }
 
   template <class Ref>
@@ -116,8 +125,9 @@ class Tile {
         accessor_.get_params(), accessor_.get_row(), access_.get_class_index(0), end,
         [&](int64_t k) {
           const RowAccessor<ComputeType> label = accessor_.select_label(k);
-          add_at<kOperandIndex<Op, Ref>>(
-              label.get_label(), [&] { return multiply_or_zero(label.load(amounts), factor); });
+          if (!spans(label.get_label_class_index())) return;
+          const int item = find_item(label.get_label_class_index());
+          if (item >= 0) add_to_item<Ref>(item, multiply_or_zero(label.load(amounts), factor));
         });
   }
 
@@ -125,6 +135,12 @@ class Tile {
   template <class Ref>
   TORCHEXT_INLINE ComputeType get_item(int i) const {
     return values_[kOperandIndex<Op, Ref>][i];
+  }
+
+  template <class F>
+  TORCHEXT_INLINE auto sum_items(F get_term) const {
+    return reduce_pairwise<0, kItemCount>(
+        get_term, [](ComputeType a, ComputeType b) { return a + b; }, ComputeType(0));
   }
 
   // Items that are out of bounds hold arbitrary values, and are excluded a pack at a time. A tile's
@@ -147,17 +163,22 @@ class Tile {
     return result;
   }
 
-  template <int I, class F>
-  TORCHEXT_INLINE void add_at(int64_t label, F get_amount) {
-    const uint64_t class_index = accessor_.get_params().get_local_class_index(label);
-    if (class_index >= uint64_t(accessor_.get_params().class_count)) return;
-    const int item = access_.find_item(typename Access::Index(class_index));
-    if (item < 0) return;
-    const ComputeType amount = get_amount();
+  TORCHEXT_INLINE bool spans(int64_t class_index) const {
+    return access_.spans(typename Access::Index(class_index));
+  }
+
+  // -1 if the tile does not have this class. Call it in a branch on `spans`, which the compiler
+  // then cannot replace by selections that every tile would execute.
+  TORCHEXT_INLINE int find_item(int64_t class_index) const {
+    return access_.find_item(typename Access::Index(prevent_hoisting(class_index)));
+  }
+
+  template <class Ref>
+  TORCHEXT_INLINE void add_to_item(int item, ComputeType amount) {
+    ComputeType(&values)[kItemCount] = values_[kOperandIndex<Op, Ref>];
     // Indexing by `item` would move the array out of registers.
     TORCHEXT_UNROLL
-    for (int i = 0; i < kItemCount; ++i)
-      values_[I][i] = i == item ? values_[I][i] + amount : values_[I][i];
+    for (int i = 0; i < kItemCount; ++i) values[i] = i == item ? values[i] + amount : values[i];
   }
 
   const RowAccessor<ComputeType>& accessor_;

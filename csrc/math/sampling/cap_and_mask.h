@@ -8,15 +8,30 @@ namespace torchext {
 // Bit c % 32 of a row's word c / 32 is 1 if class c is allowed.
 inline constexpr int kClassesPerWord = 32;
 
+struct CapAndMask {
+  Softcap softcap;
+  TensorRef bitmask;
+  int64_t word_count = 0;  // In each row of the bitmask.
+
+  TORCHEXT_INLINE bool is_enabled() const { return softcap.is_enabled() || bitmask.is_present(); }
+
+  // A class that is not allowed gets -inf, even if its logit is NaN.
+  template <class Vector, class Mask>
+  TORCHEXT_INLINE Vector apply(Vector x, Mask is_allowed) const {
+    return select(is_allowed, softcap.apply(x), -infinity<Vector>());
+  }
+};
+
 class BitmaskRow {
  public:
-  TORCHEXT_INLINE BitmaskRow(const TensorRef& bitmask, const RowCoordinates& row)
-      : words_(bitmask.get_pointer<uint32_t>(bitmask.get_offset(row))),
-        stride_(bitmask.class_stride) {}
+  TORCHEXT_INLINE BitmaskRow(const CapAndMask& options, const RowCoordinates& row)
+      : words_(options.bitmask.get_pointer<uint32_t>(options.bitmask.get_offset(row))),
+        stride_(options.bitmask.class_stride),
+        word_count_(options.word_count) {}
 
-  // Without a bitmask, every class is allowed.
+  // Without a bitmask, every class is allowed. With one, no class past its words is.
   TORCHEXT_INLINE uint32_t load_word(int64_t word_index) const {
-    return words_ ? words_[word_index * stride_] : ~0u;
+    return word_index < word_count_ ? words_[word_index * stride_] : words_ ? 0 : ~0u;
   }
 
   // Bit 0 is that of class_index, and the higher bits are those of the rest of its word.
@@ -26,20 +41,7 @@ class BitmaskRow {
 
  private:
   const uint32_t* words_;
-  int64_t stride_;
-};
-
-struct CapAndMask {
-  Softcap softcap;
-  TensorRef bitmask;
-
-  TORCHEXT_INLINE bool is_enabled() const { return softcap.is_enabled() || bitmask.is_present(); }
-
-  // A class that is not allowed gets -inf, even if its logit is NaN.
-  template <class Vector, class Mask>
-  TORCHEXT_INLINE Vector apply(Vector x, Mask is_allowed) const {
-    return select(is_allowed, softcap.apply(x), -infinity<Vector>());
-  }
+  int64_t stride_, word_count_;
 };
 
 // Stores the logits that a sampler filters, for softmax and log_prob.

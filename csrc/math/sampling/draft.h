@@ -15,28 +15,31 @@ namespace torchext {
 struct DraftToken {
   int64_t class_index = 0;
   double prob = 0;
+  double prob_scale = 1;  // It normalizes the position's draft probabilities.
 
   // Otherwise the position takes a plain sample.
   TORCHEXT_INLINE bool has_prob() const { return prob > 0; }
 
   // p[d] is weight / total_weight. The stream's first number is for the position's sample.
   TORCHEXT_INLINE bool is_accepted(double weight, double total_weight, RandomStream random) const {
-    return random.get_uniform(1) * prob * total_weight < weight;
+    return random.get_uniform(1) * prob * prob_scale * total_weight < weight;
   }
 };
 
-// total_weight * max(p - q, 0). Rounding can reject a token although q >= p in every class, so the
-// lower bound is a negligible multiple of p instead of 0.
+// total_weight * max(p - q, 0), if `draft_scale` is total_weight * prob_scale. Rounding can reject
+// a token although q >= p in every class, so the lower bound is a negligible multiple of p instead
+// of 0.
 template <class Vector>
-TORCHEXT_INLINE Vector compute_residual(Vector weight, Vector total_weight, Vector draft_prob) {
-  const Vector draft_weight = select(draft_prob > Vector(0), draft_prob * total_weight, Vector(0));
+TORCHEXT_INLINE Vector compute_residual(Vector weight, Vector draft_scale, Vector draft_prob) {
+  const Vector draft_weight = select(draft_prob > Vector(0), draft_prob * draft_scale, Vector(0));
   return clamp_min(weight - draft_weight, weight * Vector(0x1p-40));
 }
 
 // A row's coordinates are its request and its position, from 0 to `length`.
 struct Draft {
   TensorRef tokens, probs;
-  TensorRef accepted_count;  // An output for each request.
+  TensorRef prob_sums{.float_constant = 1};  // Of each position's `probs`, if they have 16 bits.
+  TensorRef accepted_count;                  // An output for each request.
   int64_t length = 0;
 
   TORCHEXT_INLINE bool is_enabled() const { return accepted_count.is_present(); }
@@ -50,7 +53,7 @@ struct Draft {
     return key ^ uint64_t(row.at[1] + 1) * 0xD1B54A32D192ED03;
   }
 
-  // The last position has no token, and gives -1.
+  // Negative for a position without a token: the last one, or padding.
   TORCHEXT_INLINE int64_t load_class_index(const RowCoordinates& row) const {
     return row.at[1] < length ? tokens.load_integer(tokens.get_offset(row)) : -1;
   }
@@ -58,7 +61,9 @@ struct Draft {
   TORCHEXT_INLINE DraftToken load_token(const RowCoordinates& row, int64_t class_count) const {
     const int64_t class_index = load_class_index(row);
     if (class_index < 0 || class_index >= class_count) return {};
-    return {class_index, probs.load_float<double>(probs.get_offset(row, class_index))};
+    const double sum = prob_sums.load_float<double>(prob_sums.get_offset(row));
+    return {class_index, probs.load_float<double>(probs.get_offset(row, class_index)),
+            sum > 0 && sum < infinity<double>() ? 1 / sum : 1};
   }
 };
 

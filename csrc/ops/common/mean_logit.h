@@ -8,9 +8,9 @@ namespace torchext {
 
 // Binds mean_logit to a temporary, and fills it with each row's sum(softmax * (x - row_max)), where
 // x is `logits`. Call this after every tensor of the input's shape is bound.
-inline void compute_mean_logit(OpContext& context, const RowParams& params, const TensorRef& logits,
-                               PerRowRef& mean_logit, Softcap softcap = {},
-                               const ThresholdMask& threshold = {}) {
+inline void bind_mean_logit(OpContext& context, const RowParams& params, const TensorRef& logits,
+                            PerRowRef& mean_logit, Softcap softcap = {},
+                            const ThresholdMask& threshold = {}) {
   const int64_t bytes = context.get_row_count() * get_element_size(params.compute_dtype);
   context.bind_contiguous(mean_logit, context.allocate(bytes), params.compute_dtype);
   context.launch_rows([&] {

@@ -56,7 +56,8 @@ void OpContext::bind_bitmask(TensorRef& ref, const OptionalTensor& bitmask, int6
   if (!bitmask) return;
   const TensorArg words(*bitmask, "bitmask");
   TORCHEXT_CHECK_ARG(words.dtype == Dtype::kInt32 && words.get_rank() > 0);
-  TORCHEXT_CHECK_ARG(words.sizes.back() == word_count);
+  TORCHEXT_CHECK_ARG(words.sizes.back() <= word_count &&
+                     (words.sizes.back() > 0 || word_count == 0));
   if (words.get_rank() > 1) {
     TORCHEXT_CHECK_ARG(geometry_.has_row_shape(words, true, true));
     return bind_strided(ref, words, true);
@@ -126,6 +127,7 @@ void OpContext::bind_labels(RowParams& params, const TensorArg& labels, int64_t 
   if (allow_multiple_indices && labels.sizes.size() > geometry_.get_row_shape().size())
     params.label_count = labels.sizes[get_class_dim()];
   params.ignore_index = ignore_index;
+  params.separates_label = params.label_count == 1;
   bind_per_label(params.labels, labels, params.label_count);
 }
 

@@ -33,7 +33,7 @@ class OpContext final : public DeviceContext {
   void bind_broadcast(TensorRef& ref, const TensorArg& tensor);
   // Bytes that broadcast to the input's shape, or a vector of them with one for each class.
   void bind_mask(TensorRef& ref, const OptionalTensor& mask);
-  // word_count int32 words for each row, with broadcasting, or one vector of them.
+  // From 1 to word_count int32 words for each row, with broadcasting, or one vector of them.
   void bind_bitmask(TensorRef& ref, const OptionalTensor& bitmask, int64_t word_count);
   // A floating vector with an element for each class.
   void bind_class_vector(TensorRef& ref, const OptionalTensor& tensor, const char* name);

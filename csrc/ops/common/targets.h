@@ -20,6 +20,7 @@ inline void bind_targets(OpContext& context, RowParams& params, Targets& targets
     context.bind_input_shaped(targets.dense, tensor);
   } else {
     context.bind_labels(params, tensor, ignore_index);
+    params.separates_label = label_smoothing == 0;
   }
   context.bind_class_vector(targets.weight, weight, "weight");
   context.bind_row_mask(params, row_mask);

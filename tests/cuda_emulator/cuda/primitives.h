@@ -124,8 +124,8 @@ inline int64_t prevent_hoisting(int64_t value) { return value; }
 inline int find_first_set(uint32_t bits) { return bits ? std::countr_zero(bits) : -1; }
 
 template <class T>
-T* keep_in_register(T* address) {
-  return address;
+T keep_in_register(T value) {
+  return value;
 }
 
 template <class T>
