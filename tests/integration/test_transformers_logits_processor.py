@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers.assertions import assert_values_equal
+from helpers.causal_lms import make_model
 
 from torchext.transformers import FilterLogitsProcessor
 
@@ -67,6 +68,28 @@ def test_generate_gives_the_same_tokens_and_transition_scores(model, tokens):
     torch.testing.assert_close(actual, generate(**ALL_FILTERS))
 
 
+def test_beam_sampling_gives_the_beams_of_the_warpers():
+    model = make_model(initializer_range=1.0).eval()
+
+    def generate(**options):
+        torch.manual_seed(0)
+        output = model.generate(
+            torch.tensor([[5, 6, 7]]),
+            do_sample=True,
+            num_beams=2,
+            num_return_sequences=2,
+            max_new_tokens=4,
+            top_k=0,
+            output_scores=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        return output.sequences, output.sequences_scores
+
+    actual = generate(logits_processor=[FilterLogitsProcessor(top_p=0.3, min_tokens_to_keep=2)])
+    torch.testing.assert_close(actual, generate(top_p=0.3))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_per_row_arguments(device, dtype):
     scores = torch.tensor([1.0, 30.0, 2.0], dtype=dtype).expand(3, 3)
@@ -81,3 +104,5 @@ def test_per_row_arguments(device, dtype):
 def test_invalid_argument():
     with pytest.raises(ValueError, match="top_p"):
         FilterLogitsProcessor(top_p=1.5)(None, torch.zeros(1, 3))
+    with pytest.raises(ValueError, match="min_tokens_to_keep"):
+        FilterLogitsProcessor(min_tokens_to_keep=0)

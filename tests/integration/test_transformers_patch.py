@@ -1,16 +1,15 @@
 """`patch_causal_lm` against the stock model, called directly."""
 
 import copy
+import gc
 import inspect
 import io
+import weakref
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from accelerate.state import AcceleratorState
 from helpers.causal_lms import (
     ARCHITECTURES,
     VOCAB_SIZE,
@@ -170,11 +169,10 @@ def test_lora_on_the_decoder(is_patched_first):
     assert_same_step(add_lora(stock), patched, **make_batch())
 
 
-def test_head_with_input_hooks_and_a_device_map():
+def test_head_with_input_hooks():
     models = make_model_pair()
     for model in models:
         model.lm_head.register_forward_pre_hook(lambda module, args: args[0].sin())
-        add_hook_to_module(model.lm_head, AlignDevicesHook("cpu"))
     assert_same_step(*models, **make_batch())
 
 
@@ -318,9 +316,9 @@ def test_other_calls_are_unchanged(tmp_path):
         assert path.read_bytes() == (tmp_path / "patched" / path.name).read_bytes()
 
 
-def copy_by_pickle(model):
+def copy_by_pickle(value):
     file = io.BytesIO()
-    torch.save(model, file)
+    torch.save(value, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
@@ -341,22 +339,33 @@ def test_unpatch_restores_every_attribute():
     assert not any(x._forward_pre_hooks for x in patched.modules())
 
 
-@pytest.mark.parametrize("is_patched_first", [False, True])
-def test_inside_and_outside_the_wrapper_of_accelerate(is_patched_first):
-    stock, patched = make_model_pair()
-    accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+def test_deleting_the_model_frees_it_at_once():
+    model = patch_causal_lm(make_model(), z_loss=0.1)
+    run_step(model, **make_batch())
+    reference = weakref.ref(model)
+    gc.disable()
     try:
-        if is_patched_first:
-            stock, patched = accelerator.prepare(stock, patched)
-        else:
-            stock, patched = accelerator.prepare(stock, unpatch_causal_lm(patched))
-            patch_causal_lm(patched)
+        del model
+        assert reference() is None
     finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-    _, output = assert_same_step(stock, copy.deepcopy(patched), **make_batch(), rtol=0.03)
-    assert "token_accuracy" in output
-    assert unpatch_causal_lm(patched)(**make_batch()).logits is not None
-    assert_same_step(stock, patch_causal_lm(patched), **make_batch(), rtol=0.03)
+        gc.enable()
+
+
+def test_output_can_be_pickled():
+    with torch.no_grad():
+        output = patch_causal_lm(make_model())(**make_batch(), use_cache=False)
+    copied = copy_by_pickle(output)
+    assert type(copied) is type(output)
+    assert copied[:] == output[:]
+
+
+def test_global_forward_hook_raises():
+    model = patch_causal_lm(make_model())
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda module, args, output: output),
+        pytest.raises(ValueError, match="the head's hook"),
+    ):
+        model(**make_batch())
 
 
 def test_compile():

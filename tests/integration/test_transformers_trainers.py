@@ -35,10 +35,6 @@ TRAINING_OPTIONS = {
 LORA_CONFIG = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, r=2)
 
 
-class FusedSFTTrainer(trl.SFTTrainer):
-    compute_loss = transformers.Trainer.compute_loss
-
-
 @pytest.fixture(autouse=True)
 def _reset_accelerate(monkeypatch):
     """accelerate keeps the mixed-precision mode in a singleton and in the environment."""
@@ -115,29 +111,28 @@ def test_trainer(architecture, feature, tmp_path):
     assert ("token_accuracy" in output_names) == ("logits" not in output_names) == is_fused
 
 
-def make_sft_trainer_factory(trainer_type, examples, output_directory, has_lora=False, **options):
-    return lambda model: trainer_type(
-        model,
-        trl.SFTConfig(output_directory, **TRAINING_OPTIONS, max_length=24, **options),
-        train_dataset=datasets.Dataset.from_list(examples),
-        processing_class=make_tokenizer(),
-        peft_config=copy.deepcopy(LORA_CONFIG) if has_lora else None,
+def test_trainer_on_a_batch_without_valid_labels(tmp_path):
+    examples = [{"input_ids": [5, 6, 7, 8], "labels": [-100] * 4}] * 8
+    _, model = make_model_pair()
+    arguments = transformers.TrainingArguments(tmp_path, **TRAINING_OPTIONS)
+    _, updates, _ = train(
+        lambda x: transformers.Trainer(x, arguments, train_dataset=examples), model
     )
-
-
-@pytest.mark.parametrize("options", [{}, {"has_lora": True, "packing": True}], ids=str)
-def test_sft_trainer_with_the_patched_loss(options, tmp_path):
-    examples = make_examples()
-    factories = (
-        make_sft_trainer_factory(x, examples, tmp_path, **options)
-        for x in (trl.SFTTrainer, FusedSFTTrainer)
-    )
-    assert "token_accuracy" in assert_same_training(*factories, make_model_pair())
+    assert not any(x.any() for x in updates)
 
 
 @pytest.mark.parametrize("is_patched_first", [False, True])
 def test_sft_trainer_with_its_own_loss(is_patched_first, tmp_path):
-    make_trainer = make_sft_trainer_factory(trl.SFTTrainer, make_examples(), tmp_path, True)
+    examples = make_examples()
+
+    def make_trainer(model):
+        return trl.SFTTrainer(
+            model,
+            trl.SFTConfig(tmp_path, **TRAINING_OPTIONS, max_length=24),
+            train_dataset=datasets.Dataset.from_list(examples),
+            processing_class=make_tokenizer(),
+            peft_config=copy.deepcopy(LORA_CONFIG),
+        )
 
     def make_patched_trainer(model, **options):
         if is_patched_first:

@@ -101,10 +101,12 @@ class DeferredLogits:
     def contiguous(self) -> Self:
         return self
 
-    def to(self, dtype: object = None, **options: object) -> Self:
-        if dtype != torch.float32 or options:
-            _reject_operation(f"to({options or dtype})")
-        return self  # The fused loss computes in float32.
+    def to(self, *args: object, **options: object) -> Self:
+        """The fused loss computes in float32 on the head's device, whichever device is given."""
+        for value in *args, *options.values():
+            if isinstance(value, torch.dtype | Tensor) and value is not torch.float32:
+                _reject_operation(f"to({'a tensor' if isinstance(value, Tensor) else value})")
+        return self
 
     def cross_entropy(
         self,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchext._ops.linear_cross_entropy import linear_cross_entropy
-from torchext._torch_compat import get_output_hooks
+from torchext._torch_compat import get_global_output_hooks, get_output_hooks
 from torchext.transformers._deferred_logits import DeferredLogits, get_execution_mode
 
 
@@ -23,11 +23,10 @@ class HeadOptions(NamedTuple):
 
 
 @contextlib.contextmanager
-def override_attribute(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    """Shadow a method or submodule. The module tree, which FSDP and PEFT read, does not change."""
+def _override_method(module: nn.Module, name: str, method: object) -> Iterator[None]:
     attributes = module.__dict__
     previous = attributes.get(name)
-    attributes[name] = value
+    attributes[name] = method
     try:
         yield
     finally:
@@ -39,31 +38,42 @@ def override_attribute(module: nn.Module, name: str, value: object) -> Iterator[
 
 def _get_forward_name(head: nn.Module) -> str:
     """With a `device_map`, accelerate's `forward` moves the tensors and calls `_old_forward`."""
-    hook_name = type(getattr(head, "_hf_hook", None)).__name__
-    return "_old_forward" if hook_name == "AlignDevicesHook" else "forward"
+    hook = getattr(head, "_hf_hook", None)
+    only_moves = all(type(x).__name__ == "AlignDevicesHook" for x in getattr(hook, "hooks", [hook]))
+    return "_old_forward" if only_moves else "forward"
 
 
-def check_head(head: nn.Module) -> None:
-    """Raise unless calling `head` gives `F.linear` of its parameters, and only that."""
+def _is_defined_in(hook: object, package: str) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith(package)
+
+
+def get_checked_head(head: nn.Module) -> Any:
+    """Return the `nn.Linear`, and raise unless a call gives `F.linear` of its parameters alone."""
+    hooks = get_output_hooks(head)
+    if hasattr(head, "_orig_mod"):  # `compile_regions` compiles the head on its own.
+        head = head.get_submodule("_orig_mod")
+        hooks += get_output_hooks(head)
     forward = head.__dict__.get(_get_forward_name(head), type(head).forward)
     if getattr(forward, "__func__", forward) is not nn.Linear.forward:
         raise ValueError(
             "patch_causal_lm needs a head with the forward of torch.nn.Linear, without an adapter "
             f"or quantization, got another forward in {type(head).__module__}.{type(head).__name__}"
         )
-    for hook in get_output_hooks(head):
-        if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp."):
-            raise ValueError(
-                f"patch_causal_lm computes no logits, so it cannot run the head's hook {hook!r}"
-            )
+    # PyTorch's own global hooks only observe, as those of FlopCounterMode do.
+    hooks = [x for x in hooks if not _is_defined_in(x, "torch.distributed.fsdp.")]
+    hooks += [x for x in get_global_output_hooks() if not _is_defined_in(x, "torch.")]
+    if hooks:
+        raise ValueError(
+            f"patch_causal_lm computes no logits, so it cannot run the head's hook {hooks[0]!r}"
+        )
+    return head
 
 
 class FusedHead:
     """Replaces the head during one call of the model."""
 
     def __init__(self, head: Any, options: HeadOptions) -> None:
-        check_head(head)
-        self._head, self._options = head, options
+        self._head, self._options = get_checked_head(head), options
         self.token_accuracy: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -88,7 +98,7 @@ class FusedHead:
             # the output is a zero that depends on the loss.
             return losses[0].flatten()[:0].sum()
 
-        with override_attribute(self._head, _get_forward_name(self._head), forward):
+        with _override_method(self._head, _get_forward_name(self._head), forward):
             zero = self._head(hidden)
         return (losses[0] + zero).float()
 

@@ -1,153 +1,177 @@
-"""Wraps a model's `forward`, which then runs with a `FusedHead` to compute a training loss."""
+"""Makes a model's training call run with a `FusedHead`.
 
-import dataclasses
+The model's forward hooks begin and end such a call, because other libraries replace, unwrap and
+copy `forward`, and all of them keep the hooks. A wrapper of `forward` does the same for callers
+that skip the hooks, as PEFT does. Neither refers to the model strongly, so `del model` frees it.
+"""
+
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import nn
 from transformers import PreTrainedModel
 
 from torchext._validation import check_non_negative, check_unit_interval
-from torchext.transformers._deferred_logits import DeferredLogits
-from torchext.transformers._fused_head import FusedHead, HeadOptions, check_head, override_attribute
+from torchext.transformers._fused_head import FusedHead, HeadOptions, get_checked_head
+from torchext.transformers._outputs import convert_output
 
 _PATCH_ATTRIBUTE = "_torchext_patch"
 _TRL_KEYWORD = "fused_lm_head"  # With it, TRL's wrapper replaces the model's forward by its own.
-_OUTPUT_TYPES: dict[type, type] = {}
+
+type _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _convert_to_tuple(output: Any) -> tuple[Any, ...]:
-    """Omitting `logits` like any other None would move the later fields to its index."""
-    values = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
-    return tuple(x for name, x in values.items() if x is not None or name == "logits")
+class _Patch:
+    """One model's options and hooks, and the state of its running call."""
 
+    def __init__(self, model: Any, options: HeadOptions) -> None:
+        self._options = options
+        # PEFT and `resize_token_embeddings` replace the head, and keep its name.
+        head = model.get_output_embeddings()
+        self._head_name = next(name for name, x in model.named_modules() if x is head)
+        self._labels_index = list(inspect.signature(model.forward).parameters).index("labels")
+        self.running_model: nn.Module | None = None  # It may be a shallow copy of `model`.
+        self._head: FusedHead | None = None
+        self._is_bypassed = False
+        self.hook_handles = [
+            model.register_forward_pre_hook(self.begin_call, with_kwargs=True),
+            model.register_forward_hook(self.end_call, prepend=True, always_call=True),
+        ]
+        if options.changes_loss and model.base_model is not model:
+            self.hook_handles.append(
+                model.base_model.register_forward_pre_hook(self._check_decoder)
+            )
 
-@torch.compiler.assume_constant_result  # Dynamo cannot trace the creation of a class.
-def _register_output_type(base: type) -> None:
-    """DDP and accelerate rebuild an output from its fields, so `token_accuracy` must be one."""
-    if base not in _OUTPUT_TYPES:
-        fields = [("token_accuracy", Tensor | None, None)]
-        _OUTPUT_TYPES[base] = dataclasses.make_dataclass(
-            base.__name__, fields, bases=(base,), namespace={"to_tuple": _convert_to_tuple}
+    def begin_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        if getattr(model, "_is_replica", False):
+            raise ValueError(
+                "patch_causal_lm does not support DataParallel; use DistributedDataParallel, for "
+                "example through torchrun"
+            )
+        self._restore_head()  # A KeyboardInterrupt skips `end_call`.
+        self.running_model, self._is_bypassed = model, bool(kwargs.get(_TRL_KEYWORD))
+        if not model.training:
+            return args, kwargs
+        if self._is_bypassed:
+            warnings.warn(
+                "TRL computes this loss with its own head, not with the patch", stacklevel=2
+            )
+            return args, kwargs
+        labels = (
+            args[self._labels_index] if len(args) > self._labels_index else kwargs.get("labels")
         )
+        if labels is None and kwargs.get("shift_labels") is not None:
+            # A model computes no loss without `labels`. Empty ones raise if its loss reads them.
+            labels = kwargs["shift_labels"][:0]
+            kwargs = kwargs | {"labels": labels}
+        if labels is not None:
+            # This shadows the submodule, so the module tree that FSDP and PEFT read is unchanged.
+            parent, name = self._find_head(model)
+            self._head = parent.__dict__[name] = FusedHead(getattr(parent, name), self._options)
+        elif self._options.changes_loss and torch.is_grad_enabled():
+            warnings.warn(
+                "z_loss and label_smoothing of patch_causal_lm do not apply to a call without "
+                "labels, which Trainer makes under label_smoothing_factor or compute_loss_func",
+                stacklevel=2,
+            )
+        return args, kwargs
+
+    def end_call(self, model: nn.Module, args: Any, output: Any) -> Any:
+        """`output` is None if the call has raised."""
+        head = self._head
+        self._restore_head()
+        if head is None or output is None:
+            return output
+        if head.token_accuracy is None:
+            raise ValueError(
+                f"patch_causal_lm cannot fuse the loss of {type(model).__name__}, whose forward "
+                f"did not pass the output of {self._head_name} to cross_entropy"
+            )
+        return convert_output(output, head.token_accuracy)
+
+    def _find_head(self, model: Any) -> tuple[nn.Module, str]:
+        parent_name, _, name = self._head_name.rpartition(".")
+        return model.get_submodule(parent_name), name
+
+    def _restore_head(self) -> None:
+        if self._head is not None:
+            parent, name = self._find_head(self.running_model)
+            del parent.__dict__[name]
+        self._head = self.running_model = None
+
+    def _check_decoder(self, decoder: nn.Module, args: Any) -> None:
+        is_bypassed = self.running_model is None or self._is_bypassed
+        if decoder.training and torch.is_grad_enabled() and is_bypassed:
+            raise ValueError(
+                "z_loss and label_smoothing of patch_causal_lm would be omitted, because the "
+                "decoder was called without the patched forward, as TRL and Liger call it"
+            )
 
 
-def _convert_output(output: Any, token_accuracy: Tensor) -> Any:
-    if isinstance(output, tuple):
-        return *(None if isinstance(x, DeferredLogits) else x for x in output), token_accuracy
-    fields = {name: x for name, x in output.items() if not isinstance(x, DeferredLogits)}
-    _register_output_type(type(output))
-    return _OUTPUT_TYPES[type(output)](**fields, token_accuracy=token_accuracy)
+class _ForwardWrapper:
+    """A model's `forward` attribute. It forwards every call if the model is no longer patched."""
 
+    def __init__(self, model: nn.Module, inner_forward: Callable[..., Any] | None) -> None:
+        self._get_model = weakref.ref(model)
+        self.inner_forward = inner_forward  # Another library's wrapper, if any.
 
-class _PatchedForward:
-    """A model's `forward` attribute. Unlike a bound method, it is pickled with its state."""
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._get_model(), self.inner_forward
 
-    def __init__(self, model: Any, head_name: str) -> None:
-        self._model, self._head_name = model, head_name
-        self._inner_forward = vars(model).get("forward")  # Another library's wrapper, if any.
-        self._labels_index = list(self.__signature__.parameters).index("labels")
-        self._options: HeadOptions | None = None
-        self._hook_handles: list[RemovableHandle] = []
-        self._is_running = False
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._get_model, self.inner_forward = weakref.ref(state[0]), state[1]
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        """`Trainer` and `generate` select their arguments by it."""
-        return inspect.signature(self._get_inner_forward())
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`inspect.signature` follows it, and so does accelerate to remove its own wrapper."""
+        return self._bind_inner_forward(self._get_model())
 
     @property
     def __func__(self) -> Callable[..., Any]:
         """accelerate wraps this and binds it again, so that `deepcopy` can bind it to the copy."""
 
         def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(model, _PATCH_ATTRIBUTE)(*args, **kwargs)
+            return self._run(model, args, kwargs)
 
-        vars(forward)["__signature__"] = inspect.signature(type(self._model).forward)
+        vars(forward)["__signature__"] = inspect.signature(type(self._get_model()).forward)  # type: ignore[union-attr]
         return forward
 
-    def enable(self, options: HeadOptions) -> None:
-        self._options, model = options, self._model
-        self._hook_handles = [model.register_forward_pre_hook(self._check_call, with_kwargs=True)]
-        if options.changes_loss and model.base_model is not model:
-            handle = model.base_model.register_forward_pre_hook(self._check_decoder_call)
-            self._hook_handles.append(handle)
-
-    def disable(self) -> None:
-        """If another library has wrapped this object, it remains, and forwards every call."""
-        self._options = None
-        for handle in self._hook_handles:
-            handle.remove()
-        if vars(self._model).get("forward") is self:
-            del self._model.forward, vars(self._model)[_PATCH_ATTRIBUTE]
-            if self._inner_forward is not None:
-                self._model.forward = self._inner_forward
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._options is None or not self._model.training or kwargs.get(_TRL_KEYWORD):
-            return self._get_inner_forward()(*args, **kwargs)
-        self._is_running = True
+        model = self._get_model()
+        if model is None:
+            raise ReferenceError("the model of this forward was deleted: keep a reference to it")
+        return self._run(model, args, kwargs)
+
+    def _run(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        patch = getattr(model, _PATCH_ATTRIBUTE, None)
+        if patch is None or patch.running_model is not None:
+            return self._bind_inner_forward(getattr(patch, "running_model", model))(*args, **kwargs)
+        output = None
         try:
-            return self._run_training_forward(self._options, args, kwargs)
+            args, kwargs = patch.begin_call(model, args, kwargs)
+            output = self._bind_inner_forward(model)(*args, **kwargs)
         finally:
-            self._is_running = False
+            output = patch.end_call(model, args, output)
+        return output
 
-    def _get_inner_forward(self) -> Callable[..., Any]:
-        if self._inner_forward is None:
-            return functools.partial(type(self._model).forward, self._model)
-        return self._inner_forward
-
-    def _run_training_forward(self, options: HeadOptions, args: Any, kwargs: dict[str, Any]) -> Any:
-        forward, index = self._get_inner_forward(), self._labels_index
-        labels = args[index] if len(args) > index else kwargs.get("labels")
-        if labels is None and kwargs.get("shift_labels") is not None:
-            # A model computes no loss without `labels`. Empty ones raise if its loss reads them.
-            labels = kwargs["labels"] = kwargs["shift_labels"][:0]
-        if labels is None:
-            if options.changes_loss and torch.is_grad_enabled():
-                warnings.warn(
-                    "z_loss and label_smoothing of patch_causal_lm do not apply to a call without "
-                    "labels, which Trainer makes under label_smoothing_factor or compute_loss_func",
-                    stacklevel=2,
-                )
-            return forward(*args, **kwargs)
-
-        parent_name, _, attribute = self._head_name.rpartition(".")
-        parent = self._model.get_submodule(parent_name)
-        head = FusedHead(getattr(parent, attribute), options)
-        with override_attribute(parent, attribute, head):
-            output = forward(*args, **kwargs)
-        if head.token_accuracy is None:
-            raise ValueError(
-                f"patch_causal_lm cannot fuse the loss of {type(self._model).__name__}, whose "
-                f"forward did not pass the output of {self._head_name} to cross_entropy"
-            )
-        return _convert_output(output, head.token_accuracy)
-
-    def _check_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if module is not self._model:
-            raise ValueError(
-                "patch_causal_lm does not support shallow copies of a model, which DataParallel "
-                "makes; use DistributedDataParallel, for example through torchrun"
-            )
-        if kwargs.get(_TRL_KEYWORD) and module.training:
-            warnings.warn(
-                "TRL computes this loss with its own fused head, not with patch_causal_lm's; to "
-                "change that, subclass SFTTrainer with compute_loss = Trainer.compute_loss",
-                stacklevel=2,
-            )
-
-    def _check_decoder_call(self, module: nn.Module, args: Any) -> None:
-        if module.training and torch.is_grad_enabled() and not self._is_running:
-            raise ValueError(
-                "z_loss and label_smoothing of patch_causal_lm would be omitted, because the "
-                "decoder was called without the patched forward, as TRL and Liger call it"
-            )
+    def _bind_inner_forward(self, model: Any) -> Callable[..., Any]:
+        """`model` may be a copy of the one that `inner_forward` is bound to."""
+        inner = self.inner_forward
+        if inner is None:
+            return functools.partial(type(model).forward, model)
+        if model is self._get_model():
+            return inner
+        if isinstance(inner, MethodType):
+            return MethodType(inner.__func__, model)
+        if isinstance(inner, functools.partial) and inner.args == (self._get_model(),):
+            return functools.partial(inner.func, model, **inner.keywords)
+        return inner
 
 
 def _find_pretrained_model(model: object) -> Any:
@@ -191,14 +215,10 @@ def patch_causal_lm[Model: nn.Module](
             "model must have a language-model head and take labels, got "
             f"{type(pretrained).__name__}"
         )
-    check_head(head)
+    get_checked_head(head)
     unpatch_causal_lm(pretrained)
-    if not hasattr(pretrained, _PATCH_ATTRIBUTE):
-        # PEFT and `resize_token_embeddings` replace the head, and keep its name.
-        head_name = next(name for name, x in pretrained.named_modules() if x is head)
-        pretrained.forward = _PatchedForward(pretrained, head_name)
-        setattr(pretrained, _PATCH_ATTRIBUTE, pretrained.forward)
-    getattr(pretrained, _PATCH_ATTRIBUTE).enable(options)
+    setattr(pretrained, _PATCH_ATTRIBUTE, _Patch(pretrained, options))
+    pretrained.forward = _ForwardWrapper(pretrained, vars(pretrained).get("forward"))
     return model
 
 
@@ -212,7 +232,12 @@ def unpatch_causal_lm[Model: nn.Module](model: Model) -> Model:
     >>> torchext.transformers.unpatch_causal_lm(model)(tokens, labels=tokens).logits.shape
     torch.Size([1, 3, 50257])
     """
-    patch = getattr(_find_pretrained_model(model), _PATCH_ATTRIBUTE, None)
-    if patch is not None:
-        patch.disable()
+    attributes = vars(_find_pretrained_model(model))
+    if patch := attributes.pop(_PATCH_ATTRIBUTE, None):
+        for handle in patch.hook_handles:
+            handle.remove()
+    if isinstance(wrapper := attributes.get("forward"), _ForwardWrapper):
+        del attributes["forward"]
+        if wrapper.inner_forward is not None:
+            attributes["forward"] = wrapper.inner_forward
     return model
