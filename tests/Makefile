@@ -1,9 +1,10 @@
 # Test-only builds of the C++, which are never installed.
 #   emulator.so the CUDA kernels for the host
-#   cpu.so      the CPU kernels, for sanitizers
+#   cpu.so      the CPU kernels, for sanitizers or with the intrinsics of avx512/
 #   server      the CPU kernels as a program without libtorch, for cross-compilers
 # Set TORCH to torch's directory and OUT to a build directory. OPERATORS lists the files of
-# csrc/ops to build; decompositions and the linear operators also need reduce_targets.
+# csrc/ops to build; decompositions and the linear operators also need reduce_targets and
+# scale_rows.
 # UNITY=1 compiles each directory as one translation unit: a full build is faster, and an
 # incremental one slower.
 CSRC ?= ../csrc

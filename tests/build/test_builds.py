@@ -10,7 +10,7 @@ from pathlib import Path
 import neon
 import pytest
 import torch
-from helpers.builds import TESTS, build_sanitized_library
+from helpers.builds import TESTS, build_emulated_avx512, build_sanitized_library
 from helpers.subprocesses import run_python
 
 import torchext
@@ -30,6 +30,12 @@ def run_tests(marker, *options, directory=None, **environment):
         command, env=os.environ | environment, cwd=directory, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+def copy_package(cpu_library, output_directory):
+    """A process that starts in `output_directory` imports the copy, and so loads `cpu_library`."""
+    for path in shutil.copytree(PACKAGE, output_directory / "torchext").glob("_cpu_*.so"):
+        shutil.copy(cpu_library, path)
 
 
 @pytest.mark.parametrize("library", sorted(PACKAGE.glob("_*.so")), ids=lambda path: path.name)
@@ -54,6 +60,17 @@ def test_fallback_instruction_set(capability, name):
     )
     assert result.stdout.strip() == name
     run_tests("each_instruction_set", "--backends=cpu", **environment)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="needs AVX2 as the widest set"
+)
+def test_avx512_source_on_avx2(tmp_path):
+    copy_package(build_emulated_avx512(), tmp_path)
+    result = run_python("print(torchext._library.CPU_INSTRUCTION_SET)", cwd=tmp_path)
+    assert result.stdout.strip() == "AVX-512"
+    run_tests("each_instruction_set", "--backends=cpu", directory=tmp_path)
 
 
 @on_x86
@@ -95,8 +112,7 @@ def test_under_the_sanitizers(kernels, tmp_path):
     if kernels == "emulator":
         environment["TORCHEXT_EMULATOR_LIBRARY"] = library
     else:
-        for path in shutil.copytree(PACKAGE, tmp_path / "torchext").glob("_cpu_*.so"):
-            shutil.copy(library, path)
+        copy_package(library, tmp_path)
     options = f"--backends={kernels}", "--capture=sys"
     run_tests("memory_safety and not accuracy_only", *options, directory=tmp_path, **environment)
 

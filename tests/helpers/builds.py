@@ -38,6 +38,11 @@ def build_sanitized_library(kernels):
     return make(f"{kernels}.so", BUILD / "sanitized", FLAGS=flags, ISA="-march=native")
 
 
+def build_emulated_avx512():
+    instruction_set = "-mavx2 -mfma -mf16c -Iavx512"
+    return make("cpu.so", BUILD / "avx512", FLAGS=f"-O1 {NO_FORCED_INLINING}", ISA=instruction_set)
+
+
 def build_neon_server():
     flags = f"-O0 {NO_FORCED_INLINING}"
     return make("server", BUILD / "neon", CXX="aarch64-linux-gnu-g++", FLAGS=flags)
