@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test sanitize lint bench gpu-check wheel
+.PHONY: demo test test-builds lint bench gpu-check wheel
 
 demo: $(VENV)/extra-demo
 	python examples/demo.py
@@ -14,8 +14,8 @@ demo: $(VENV)/extra-demo
 test: $(VENV)/extra-dev
 	OMP_WAIT_POLICY=passive python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-sanitize: $(VENV)/extra-dev
-	OMP_WAIT_POLICY=passive python -m pytest -q -n 2 -m sanitizers tests/build/test_builds.py
+test-builds: $(VENV)/extra-dev
+	OMP_WAIT_POLICY=passive python -m pytest -q -n 2 --dist worksteal -m other_builds tests/build
 
 lint: $(VENV)/extra-dev
 	ruff check .
@@ -41,8 +41,9 @@ $(VENV)/ready:
 	pip install --quiet --no-compile --upgrade pip setuptools ninja numpy 'torch>=2.11'
 	touch $@
 
+# This environment runs on one processor, so only its instruction set is optimized.
 $(VENV)/built: $(VENV)/ready setup.py pyproject.toml $(filter csrc/%,$(CXX_FILES))
-	pip install --quiet --no-build-isolation --editable .
+	TORCHEXT_OPTIMIZE_NATIVE_ONLY=1 pip install --quiet --no-build-isolation --editable .
 	touch $@
 
 # With --only-deps, a second extra does not compile the kernels again.

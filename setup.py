@@ -1,11 +1,14 @@
 """Builds one shared library for each backend. The metadata is in pyproject.toml."""
 
+import copy
 import os
 import platform
 import re
 import shlex
 import shutil
 import subprocess
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -24,6 +27,7 @@ HOST_FLAGS = [
     "--param=ggc-min-heapsize=524288",  # In KB. GCC collects garbage less often.
 ]
 STABLE_ABI_FLAGS = ["-DTORCH_TARGET_VERSION=0x020a000000000000", "-DUSE_CUDA"]
+OPERATOR_LOCK = threading.Lock()
 MIN_ARCHITECTURE = 75
 DEFAULT_TOOLKIT = "/usr/local/cuda"
 NVCC_ADVICE = (
@@ -214,25 +218,30 @@ class Build(cpp_extension.BuildExtension):
                 "set CXX"
             )
         self.force = True  # setuptools would miss a change of flags, which ninja detects.
-        files = find_sources("csrc/ops/*.cpp", "csrc/ops/common/*.cpp")
-        self.operator_objects = self.compiler.compile(
-            [write_unity_source("ops", files)],
-            output_dir=os.path.join(self.build_temp, "ops"),
-            include_dirs=cpp_extension.include_paths(),
-            extra_postargs=COMMON_FLAGS + HOST_FLAGS + STABLE_ABI_FLAGS,
-        )
+        self.parallel = 2  # One library's last files then overlap with another's first.
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
-        root = self.build_temp
-        extension.extra_objects = self.operator_objects
-        self.build_temp = os.path.join(root, extension.name)
-        super().build_extension(extension)
-        self.build_temp = root
+        extension.extra_objects = self.generate_operator_objects()
+        command = copy.copy(self)
+        command.build_temp = os.path.join(self.build_temp, extension.name)
+        super(Build, command).build_extension(extension)
+
+    def generate_operator_objects(self) -> Iterator[str]:
+        """This runs when a library is about to be linked. Only the first call compiles."""
+        files = find_sources("csrc/ops/*.cpp", "csrc/ops/common/*.cpp")
+        with OPERATOR_LOCK:
+            yield from self.compiler.compile(
+                [write_unity_source("ops", files)],
+                output_dir=os.path.join(self.build_temp, "ops"),
+                include_dirs=cpp_extension.include_paths(),
+                extra_postargs=COMMON_FLAGS + HOST_FLAGS + STABLE_ABI_FLAGS,
+            )
 
 
 setup(
-    ext_modules=[*map(make_cpu_library, INSTRUCTION_SETS), *make_cuda_libraries()],
+    # The slowest come first.
+    ext_modules=[*make_cuda_libraries(), *map(make_cpu_library, reversed(INSTRUCTION_SETS))],
     cmdclass={"build_ext": Build.with_options(no_python_abi_suffix=True)},
     options={"bdist_wheel": {"py_limited_api": "cp312"}},
 )

@@ -39,7 +39,7 @@ const char* get_backend_description();
 // launch_row_op is slow for fewer rows than this along the first row dimension.
 int64_t get_min_inner_row_count(int64_t class_count);
 
-// Op satisfies RowOp, of core/row_op.h.
+// Op is a functor of core/row_op.h.
 template <class Op>
 void launch_row_op(const Op& op, DeviceContext& context);
 

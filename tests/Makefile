@@ -2,6 +2,7 @@
 #   emulator.so the CUDA kernels for the host
 #   cpu.so      the CPU kernels, for sanitizers or with the intrinsics of avx512/
 #   server      the CPU kernels as a program without libtorch, for cross-compilers
+# The first two also have the kernels of example/.
 # Set TORCH to torch's directory and OUT to a build directory. OPERATORS lists the files of
 # csrc/ops to build; decompositions and the linear operators also need reduce_targets and
 # scale_rows.
@@ -28,12 +29,13 @@ ops_SOURCES = $(wildcard $(CSRC)/ops/common/*.cpp) $(OPERATORS:%=$(CSRC)/ops/%.c
 cpu_SOURCES = $(filter-out $(OMITTED),$(wildcard $(CSRC)/cpu/*.cpp $(CSRC)/cpu/*/*.cpp))
 cuda_SOURCES = $(filter-out $(OMITTED),$(wildcard $(CSRC)/cuda/*.cu))
 objects = $(if $(UNITY),$(OUT)/$1.o,$(patsubst $(CSRC)/%,$(OUT)/%.o,$(basename $($1_SOURCES))))
+example = $(OUT)/example_$1.o $(OUT)/example_ops.o
 EMULATOR = $(patsubst cuda_emulator/%.cpp,$(OUT)/%.o,$(wildcard cuda_emulator/*.cpp))
 
-$(OUT)/emulator.so: $(call objects,cuda) $(call objects,ops) $(EMULATOR)
+$(OUT)/emulator.so: $(call objects,cuda) $(call objects,ops) $(EMULATOR) $(call example,cuda)
 	$(LINK)
 
-$(OUT)/cpu.so: $(call objects,cpu) $(call objects,ops)
+$(OUT)/cpu.so: $(call objects,cpu) $(call objects,ops) $(call example,cpu)
 	$(LINK)
 
 $(OUT)/server: $(call objects,cpu) $(call objects,ops) $(OUT)/server.o
@@ -47,6 +49,9 @@ $(OUT)/cpu/%.o: $(CSRC)/cpu/%.cpp
 
 $(OUT)/cuda/%.o: $(CSRC)/cuda/%.cu
 	$(COMPILE) $(cuda_FLAGS) $<
+
+$(OUT)/example_%.o: example/%.cpp
+	$(COMPILE) $($*_FLAGS) $<
 
 $(EMULATOR): $(OUT)/%.o: cuda_emulator/%.cpp
 	$(COMPILE) -fcf-protection=none $<

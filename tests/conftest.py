@@ -55,7 +55,9 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("backends")
-        names = marker.args if marker else BACKENDS
+        # The integration tests are about Python, which is the same for the emulator and the CPU.
+        is_integration = metafunc.definition.path.parent.name == "integration"
+        names = marker.args if marker else ["cpu", "cuda"] if is_integration else BACKENDS
         check_backend_names(names)
         requires_gpu = pytest.mark.skipif(not HAS_GPU, reason=NO_GPU_REASON)
         metafunc.parametrize(

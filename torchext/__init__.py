@@ -1,8 +1,6 @@
 """Fused softmax, cross-entropy and sampling for PyTorch, on CPU and CUDA."""
 
-import importlib
-from types import ModuleType
-
+from torchext import distributed as distributed
 from torchext import nn
 from torchext._ops.cross_entropy import cross_entropy, softmax_with_cross_entropy
 from torchext._ops.cross_entropy_from_probs import cross_entropy_from_probs
@@ -45,10 +43,3 @@ __all__ = [
     "top_log_probs",
     "verify_draft_tokens",
 ]
-
-
-def __getattr__(name: str) -> ModuleType:
-    # DTensor takes a second to import, so this waits until it is used.
-    if name == "distributed":
-        return importlib.import_module("torchext.distributed")
-    raise AttributeError(f"module 'torchext' has no attribute {name!r}")

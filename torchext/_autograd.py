@@ -1,123 +1,109 @@
-"""Selects each call's dispatch path. Python overhead decides the time of small calls.
+"""What the operators' `autograd.Function`s share. Their inputs are a record's flat values.
 
-| When | What runs |
-| --- | --- |
-| under `torch.func`, forward-mode AD or ONNX export | the decomposition, in ATen calls |
-| under `torch.compile` | the operator, which is traced |
-| an argument requires a gradient | the operator's `autograd.Function` |
-| otherwise | the kernel alone |
-
-The Functions define `forward(ctx, ...)`, because `setup_context` and `register_autograd` cost
-several times more for each call. Like the decompositions, they omit an operator's last outputs if
-only the backward pass needs them.
+They define `forward(ctx, ...)`, because `setup_context` and `register_autograd` cost several times
+more for each call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
 
-from torchext._library import FAKE_KERNELS, LIBRARY, split_options
-from torchext._torch_compat import (
-    OpOverload,
-    call_skipping_autograd,
-    get_fast_apply,
-    get_output_count,
-    is_dispatcher_observed,
-    is_transform_active,
-    trace_as,
-)
-from torchext._validation import check_not_nested
+from torchext._operator import Operator
+from torchext._records import RecordLayout, Values
+from torchext._row_layout import reduce_grad_temperature
+from torchext._torch_compat import is_transform_active
 
 type Gradients = tuple[Tensor | None, ...]
 
-# The stable ABI carries only an exception's message, so the C++ prefixes it with the type.
-_EXCEPTION_TYPES = {"ValueError": ValueError, "IndexError": IndexError}
+
+def save_arguments(
+    ctx: Any, layout: RecordLayout[Any], values: Values, *other_tensors: Tensor | None
+) -> None:
+    ctx.save_for_backward(*[values[i] for i in layout.tensor_indices], *other_tensors)
+    ctx.layout, ctx.scalars = layout, [values[i] for i in layout.scalar_indices]
 
 
-# Compiled autograd traces the backward passes, which call this.
-@trace_as(lambda op, arguments: op(*arguments))
-def call_below_autograd(op: OpOverload, arguments: tuple[Any, ...]) -> Any:
-    """Call a kernel without recording it for autograd, and restore the type of its exception."""
-    direct_call = op.direct_calls[getattr(arguments[0], "is_cuda", 0)]  # type: ignore[attr-defined]
-    if direct_call is not None and not is_dispatcher_observed():
-        outputs = direct_call(arguments)
-        if outputs is not NotImplemented:
-            return outputs
-    try:
-        return call_skipping_autograd(op, arguments)
-    except RuntimeError as error:
-        message = str(error)
-        type_name, _, description = message.partition(": ")
-        check_not_nested(*arguments)
-        # The second message is that of an operator in Python, which allocates through PyTorch.
-        if message.startswith("out of memory") or "DefaultCPUAllocator" in message:
-            if arguments[0].is_cuda and not torch.cuda.is_current_stream_capturing():
-                # Before torch 2.13, an earlier kernel's failure looks the same. This raises it.
-                torch.cuda.synchronize(arguments[0].device)
-            raise torch.OutOfMemoryError(message) from None
-        if type_name not in _EXCEPTION_TYPES:
-            raise
-    if description.startswith("failed precondition"):
-        FAKE_KERNELS[op](*arguments)  # Its checks raise the detailed error.
-    raise _EXCEPTION_TYPES[type_name](description)
+def load_arguments(ctx: Any, saved_tensors: Sequence[Any] | None = None) -> tuple[Any, ...]:
+    """Return the record, and then the other tensors that `save_arguments` was given."""
+    layout, saved = ctx.layout, ctx.saved_tensors if saved_tensors is None else saved_tensors
+    indices = layout.scalar_indices + layout.tensor_indices
+    values = dict(zip(indices, (*ctx.scalars, *saved), strict=False))
+    arguments = layout.unflatten([values[i] for i in range(len(indices))])
+    return arguments, *saved[len(layout.tensor_indices) :]
 
 
-def is_traced_for_onnx(tensor: Tensor) -> bool:
-    """The exporter traces a program's operators again, to decompose them."""
-    return type(tensor) is not Tensor and torch.onnx.is_in_onnx_export()
+def run_and_save(ctx: Any, operator: Operator[Any, Any], values: Values) -> Values:
+    """A forward pass for an operator whose last output, `saved_statistics`, is only saved."""
+    *outputs, saved_statistics = operator.call_flat_kernel(values)
+    save_arguments(ctx, operator.layout, values, saved_statistics)
+    return *outputs, None
 
 
-def register_differentiable[*Arguments, Options: tuple[Any, ...], Outputs](
-    op: OpOverload,
-    options_type: type[Options],
-    function: type[torch.autograd.Function],
-    decompose: Callable[[*Arguments, Options], Outputs],
-) -> Callable[[tuple[*Arguments], Options], Outputs]:
-    """Give `op` its gradient, and return the function that selects its dispatch path."""
-    apply = get_fast_apply(function)
+class BackwardCall:
+    """Calls a backward operator on what a forward pass saved. Fields are matched by name.
 
-    def dispatch(arguments: tuple[*Arguments], options: Options, can_trace: bool = True) -> Outputs:
-        if is_transform_active():
-            return decompose(*arguments, options)
-        if can_trace and is_compiling():
-            return op(*arguments, *options)
-        if is_grad_enabled():
-            for argument in arguments:
-                if argument is not None and getattr(argument, "requires_grad", False):
-                    return apply(*arguments, options)
-        return call_below_autograd(op, arguments + options)
+    Args:
+        saved_name: That of the one other tensor that `save_arguments` was given.
+    """
 
-    def run_autograd_kernel(*arguments: Any) -> Any:
-        """Serves direct calls of `op`. Those of a compiled graph need no options tuple."""
-        is_decomposed = is_traced_for_onnx(arguments[0])
-        if not (is_decomposed or is_grad_enabled() or is_transform_active()):
-            return call_below_autograd(op, arguments)
-        leading, options = split_options(arguments, options_type)
-        outputs = (
-            decompose(*leading, options)
-            if is_decomposed
-            else dispatch(leading, options, can_trace=False)
-        )
-        if isinstance(outputs, tuple):
-            return outputs + (None,) * (get_output_count(op) - len(outputs))
-        return outputs
+    def __init__(
+        self,
+        forward: Operator[Any, Any],
+        backward: Operator[Any, Any],
+        saved_name: str = "saved_statistics",
+    ) -> None:
+        layout, self._backward = forward.layout, backward
+        names = [layout.fields[i].name for i in layout.scalar_indices + layout.tensor_indices]
+        names.append(saved_name)
+        self._keywords = [x.name for x in backward.layout.fields if x.name not in names]
+        self._sources = {name: i for i, name in enumerate(names + self._keywords)}
+        self._argument_sources = [self._sources[x.name] for x in backward.layout.fields]
+        gradient_fields = backward.output_layout.fields if backward.output_layout else []
+        self._gradient_indices = [layout.indices[x.name] for x in gradient_fields]
 
-    LIBRARY.impl(op, run_autograd_kernel, "Autograd")
-    return dispatch
+    def run(self, ctx: Any, saved_tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """Return the flat outputs. `keywords` has the other arguments, which default to None."""
+        sources = *ctx.scalars, *saved_tensors, *map(keywords.get, self._keywords)
+        return self._backward.call_flat_kernel(tuple([sources[i] for i in self._argument_sources]))
+
+    def compute_gradients(self, ctx: Any, **keywords: Any) -> Gradients:
+        """Return a backward pass's result, for an operator with an `output_mask`."""
+        needs_grad, saved = ctx.needs_input_grad, ctx.saved_tensors
+        keywords["output_mask"] = [needs_grad[i] for i in self._gradient_indices]
+        gradients: list[Tensor | None] = [None] * len(needs_grad)
+        for index, gradient in zip(self._gradient_indices, self.run(ctx, saved, keywords)):  # noqa: B905
+            gradients[index] = gradient
+        index = ctx.layout.indices.get("temperature_tensor")
+        if index is not None and needs_grad[index]:  # Its gradient has a value for each row.
+            sources = *ctx.scalars, *saved
+            temperature, dim = (sources[self._sources[x]] for x in ("temperature_tensor", "dim"))
+            gradients[index] = reduce_grad_temperature(gradients[index], temperature, dim)
+        return tuple(gradients)
 
 
-def register_non_differentiable(op: OpOverload) -> Callable[..., Any]:
-    """Return the function through which an operator without a gradient is called."""
-    # Unlike a fallthrough, this restores exception types in a compiled graph too.
-    LIBRARY.impl(op, lambda *arguments: call_below_autograd(op, arguments), "Autograd")
+def get_output_mask(ctx: Any, names: Iterable[str]) -> list[bool]:
+    """Return whether each named argument needs a gradient. One that does not exist needs none."""
+    indices, needs_grad = ctx.layout.indices, ctx.needs_input_grad
+    return [name in indices and needs_grad[indices[name]] for name in names]
 
-    def dispatch(*arguments: Any) -> Any:
-        return op(*arguments) if is_compiling() else call_below_autograd(op, arguments)
 
-    return dispatch
+def arrange_gradients(
+    ctx: Any, gradients: dict[str, Any], temperature_tensor: Tensor | None = None, dim: int = -1
+) -> Gradients:
+    """Return a backward pass's result from the named arguments' gradients.
+
+    With `temperature_tensor`, its gradient has a value for each row, and is summed to its shape.
+    """
+    indices, needs_grad = ctx.layout.indices, ctx.needs_input_grad
+    arranged: list[Tensor | None] = [None] * len(needs_grad)
+    for name, gradient in gradients.items():
+        if name in indices and needs_grad[indices[name]]:
+            if name == "temperature_tensor":
+                gradient = reduce_grad_temperature(gradient, temperature_tensor, dim)
+            arranged[indices[name]] = gradient
+    return tuple(arranged)
 
 
 def is_backward_differentiated() -> bool:
@@ -133,18 +119,23 @@ def check_first_order(name: str) -> None:
         )
 
 
-def compute_vjp(
+def compute_vjp[Arguments](
     ctx: Any,
-    decompose: Callable[..., Any],
-    arguments: Sequence[Any],
+    decompose: Callable[[Arguments], Any],
     grad_outputs: Sequence[Tensor | None],
+    arguments: Arguments | None = None,
 ) -> Gradients:
-    """Differentiate a decomposition, so that the gradients have a graph of their own."""
-    create_graph = is_grad_enabled()
+    """Differentiate a decomposition, so that the gradients have a graph of their own.
+
+    Pass `arguments` if they are loaded already, since a checkpoint unpacks its tensors only once.
+    """
+    if arguments is None:
+        arguments, *_ = load_arguments(ctx)
+    create_graph, values = is_grad_enabled(), ctx.layout.flatten(arguments)
     with torch.enable_grad():
         # Views separate two arguments that are the same tensor.
-        inputs = {i: x.view_as(x) for i, x in enumerate(arguments) if ctx.needs_input_grad[i]}
-        outputs = decompose(*(inputs.get(i, x) for i, x in enumerate(arguments)))
+        inputs = {i: x.view_as(x) for i, x in enumerate(values) if ctx.needs_input_grad[i]}
+        outputs = decompose(ctx.layout.unflatten([inputs.get(i, x) for i, x in enumerate(values)]))
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     # An output need not depend on any of the inputs that require a gradient.
     used = [
@@ -163,4 +154,4 @@ def compute_vjp(
         )
     else:
         gradients = tuple(map(torch.zeros_like, inputs.values()))
-    return tuple(map(dict(zip(inputs, gradients, strict=True)).get, range(len(arguments))))
+    return tuple(map(dict(zip(inputs, gradients, strict=True)).get, range(len(values))))

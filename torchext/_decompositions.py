@@ -178,11 +178,13 @@ def apply_threshold(
     return x.masked_fill(is_masked & (threshold < inf), -inf)
 
 
-def reduce_losses(layout: RowLayout, losses: Tensor, row_weights: Tensor, reduction: int) -> Tensor:
+def reduce_losses(
+    layout: RowLayout, losses: Tensor, divisor_terms: Tensor, reduction: int
+) -> Tensor:
     """Reduce per-row losses that have size 1 at `dim`."""
     if reduction == NONE:
         return losses.reshape(layout.row_shape)
     if reduction != MEAN:
         return losses.sum()
-    divisor = row_weights.sum()
+    divisor = divisor_terms.sum()
     return losses.sum().masked_fill(divisor == 0, 0) / divisor.masked_fill(divisor == 0, 1)

@@ -71,14 +71,14 @@ def can_overwrite(input: Tensor, other_tensors: Sequence[Tensor | None]) -> bool
         return False
     if isinstance(input, Parameter) or input.is_neg():
         return False
-    others = [x for x in other_tensors if x is not None]
-    if any(_shares_storage(input, x) for x in others):
+    tensors = [x for x in other_tensors if x is not None]
+    if any(_shares_storage(input, x) for x in tensors):
         return False
     if input.is_leaf:
         # A graph that uses a leaf holds a reference to it.
         return get_reference_count(input) == 1
     producer = get_view_base(input).grad_fn
-    return producer is not None and _are_nodes_free_of_hooks(producer, [input, *others])
+    return producer is not None and _are_nodes_free_of_hooks(producer, [input, *tensors])
 
 
 class OverwriteGuard:

@@ -6,44 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchext._records import Field, RecordLayout, Role
 from torchext._torch_compat import get_max_length, get_ragged_dim, wrap_jagged_like
-from torchext._validation import get_default_softmax_dim, to_int
-
-_FUNCTION_NAMES = "softmax", "log_softmax", "softmin"
-_PER_ROW_NAMES = "temperature", "lengths"
 
 
-def call_on_values(function: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
-    if function.__name__ not in _FUNCTION_NAMES:
-        raise NotImplementedError(
-            f"{function.__name__} does not take nested tensors: pass their values() instead"
-        )
-    input, dim = arguments["input"], arguments["dim"]
-    dim, rank = get_default_softmax_dim(input) if dim is None else to_int("dim", dim), input.dim()
+def call_on_values(
+    layout: RecordLayout[Any], compute: Callable[[Any], Tensor], arguments: Any
+) -> Tensor:
+    values = layout.to_dict(arguments)
+    input, dim = arguments.input, arguments.dim
+    rank = input.dim()
     if not -rank <= dim < rank or dim % rank == 0:
         raise IndexError(
             f"dim must be a dimension after the batch for a nested input of rank {rank}, got {dim}"
         )
     dim %= rank
     tensors = {
-        name: _align(name, value, input, dim)
-        for name, value in arguments.items()
-        if isinstance(value, Tensor)
+        field.name: _align(field, values[field.name], input, dim)
+        for field in layout.fields
+        if isinstance(values[field.name], Tensor)
     }
     if dim == get_ragged_dim(input):
-        values = _call_on_padded(function, arguments | tensors, input, dim)
+        output = _call_on_padded(
+            lambda x: compute(layout.from_dict(x)), values | tensors, input, dim
+        )
     else:
         tensors = {name: _to_values(x, input) for name, x in tensors.items()}
-        values = function(**(arguments | tensors | {"dim": dim - 1}))
-    return wrap_jagged_like(values, input)
+        output = compute(layout.from_dict(values | tensors | {"dim": dim - 1}))
+    return wrap_jagged_like(output, input)
 
 
-def _align(name: str, tensor: Tensor, input: Tensor, dim: int) -> Tensor:
+def _align(field: Field, tensor: Tensor, input: Tensor, dim: int) -> Tensor:
     """Check an argument, and give it the rank of `input`, unless it is a scalar."""
     rank, shape = input.dim(), list(tensor.shape)
     if not tensor.is_nested and tensor.numel() == 1:
         return tensor.reshape(())
-    if name in _PER_ROW_NAMES:
+    if field.role is Role.PER_ROW:
         if tensor.is_nested and shape == [*input.shape[:dim], *input.shape[dim + 1 :]]:
             # A nested unsqueeze has no gradient if there are gaps between the sequences.
             tensor = wrap_jagged_like(tensor.values().unsqueeze(dim - 1), input)
@@ -59,8 +57,9 @@ def _align(name: str, tensor: Tensor, input: Tensor, dim: int) -> Tensor:
         or tensor.shape[ragged_dim] != ragged_size
     ):
         raise ValueError(
-            f"{name} must broadcast to the nested input of shape {list(input.shape)}, with its "
-            f"offsets or with size 1 at the ragged dimension, got shape {shape}"
+            f"{field.get_public_name()} must broadcast to the nested input of shape "
+            f"{list(input.shape)}, with its offsets or with size 1 at the ragged dimension, got "
+            f"shape {shape}"
         )
     return tensor
 
@@ -83,7 +82,7 @@ def _to_values(tensor: Tensor, input: Tensor) -> Tensor:
 
 
 def _call_on_padded(
-    function: Callable[..., Tensor], arguments: dict[str, Any], input: Any, dim: int
+    compute: Callable[[dict[str, Any]], Tensor], arguments: dict[str, Any], input: Any, dim: int
 ) -> Tensor:
     """Each sequence is a row, so pad them to one length and mask the padding."""
     if input.lengths() is not None or arguments["lengths"] is not None:
@@ -97,7 +96,7 @@ def _call_on_padded(
         if isinstance(x, Tensor) and x.is_nested
     }
     lengths = offsets.diff().view(-1, *[1] * (input.dim() - 1))
-    output = function(**(arguments | padded | {"dim": dim, "lengths": lengths}))
+    output = compute(arguments | padded | {"dim": dim, "lengths": lengths})
     sequences, positions = _find_sequences(input)
     positions = positions.clamp(0, max_length - 1)  # The offsets need not span the values.
     return output.movedim(dim, 1)[sequences, positions].movedim(0, dim - 1)

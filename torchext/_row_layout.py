@@ -6,6 +6,7 @@ after a C++ precondition has failed, to produce the message.
 
 import math
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -28,6 +29,12 @@ def check_floating(name: str, dtype: torch.dtype) -> None:
 def check_integer(name: str, dtype: torch.dtype) -> None:
     if dtype not in _INTEGER_DTYPES and dtype != torch.bool:
         raise ValueError(f"{name} must have an integer or boolean dtype, got {dtype}")
+
+
+def raise_no_classes(name: str, shape: list[int]) -> NoReturn:
+    raise ValueError(
+        f"{name} must have a last dimension with at least one class, got shape {shape}"
+    )
 
 
 class RowLayout:
@@ -147,7 +154,7 @@ class RowLayout:
     def allocate_loss(
         self, reduction: int, statistic_count: int, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """Return a loss and its statistics, which end with a reduction's inverse divisors."""
+        """Return a loss and its saved statistics, which end with a reduction's inverse divisors."""
         if reduction == NONE:
             return self.allocate_per_row(dtype), self.allocate_statistics(statistic_count, dtype)
         size = statistic_count * self.row_count + DIVISOR_COUNT
@@ -188,20 +195,3 @@ def reduce_grad_temperature(
     if temperature.dim() > per_row.dim():
         per_row = per_row.unsqueeze(dim)
     return per_row.sum_to_size(temperature.shape)
-
-
-def move_batch_dim(tensor: Tensor, batch_dim: int | None, batch_size: int) -> Tensor:
-    """For batching rules: return `tensor` with a leading batch dimension, broadcast if absent."""
-    if batch_dim is None:
-        return tensor.expand(batch_size, *tensor.shape)
-    return tensor.movedim(batch_dim, 0)
-
-
-def batch_per_row(tensor: Tensor | None, batch_dim: int | None, input: Tensor) -> Tensor | None:
-    """Turn each example's per-row argument into one for `input`, whose batch dimension is first."""
-    if tensor is None or (batch_dim is None and tensor.numel() == 1):
-        return tensor
-    tensor = move_batch_dim(tensor, batch_dim, input.shape[0])
-    if math.prod(tensor.shape[1:]) == 1:
-        return tensor.reshape(input.shape[0], *[1] * (input.dim() - 1))
-    return tensor

@@ -1,7 +1,7 @@
 """What a cross-entropy returns beside its loss."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,22 @@ def check_class_count(layout: RowLayout) -> None:
 def allocate_row_statistics(layout: RowLayout, dtype: torch.dtype) -> Tensor:
     check_class_count(layout)
     return layout.allocate_statistics(len(RowStatistics._fields), dtype)
+
+
+class RowOutputs(NamedTuple):
+    """What a loss over sharded classes or a fused head can return. An absent output is None."""
+
+    values: Tensor | None = None  # The losses or the log-probabilities.
+    entropy: Tensor | None = None
+    argmax: Tensor | None = None
+    logsumexp: Tensor | None = None
+    saved_statistics: Tensor | None = None
+
+    def get_loss(self, return_statistics: bool) -> Any:
+        """Return the result of a cross-entropy function."""
+        if not return_statistics:
+            return self.values
+        return self.values, RowStatistics(self.argmax.long(), self.logsumexp, self.entropy)  # type: ignore[union-attr, arg-type]
 
 
 def unpack_row_statistics(packed: Tensor, row_shape: Sequence[int]) -> RowStatistics:

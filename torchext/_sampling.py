@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,27 +10,22 @@ from torch.compiler import is_compiling
 from torch.fx.traceback import get_current_meta
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torchext._library import LIBRARY
-from torchext._row_layout import RowLayout, move_batch_dim
+from torchext._operator import Operator, define_composite
+from torchext._records import PerRowTensor, SymInt, make_record
+from torchext._row_layout import RowLayout, raise_no_classes
 from torchext._torch_compat import get_activation_memory_budget
 from torchext._validation import (
     PerRow,
     PerRowInt,
     check_dtype,
-    check_non_negative,
-    check_unit_interval,
+    parse_non_negative,
+    parse_unit_interval,
     promote_to_floating,
     split_scalar_or_tensor,
     to_int,
 )
 
 type SampleShape = int | Sequence[int]
-
-# In the schemas of the operators that sample from logits.
-PER_ROW_TENSORS = (
-    "Tensor? temperature_tensor, Tensor? top_k_tensor, Tensor? top_p_tensor, Tensor? min_p_tensor, "
-    "Tensor? seed_tensor, Tensor? offset_tensor"
-)
 
 _KEY_LIMIT = 2**63 - 1
 
@@ -48,10 +43,34 @@ _MAX_CLASS_COUNTS = {
 }
 
 
-class FixedKey(NamedTuple):
-    """Replaces `generator` in a call whose key was generated for all ranks."""
+class SamplingParams(NamedTuple):
+    """The filters and seeds of a sampler of logits. Each tensor overrides its scalar."""
 
-    key: Tensor
+    temperature_tensor: PerRowTensor | None = None
+    top_k_tensor: PerRowTensor | None = None
+    top_p_tensor: PerRowTensor | None = None
+    min_p_tensor: PerRowTensor | None = None
+    seed_tensor: PerRowTensor | None = None
+    offset_tensor: PerRowTensor | None = None
+    temperature: float = 1.0
+    top_k: SymInt = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: SymInt = -1  # A negative seed selects the key.
+    offset: SymInt = 0
+    has_batch_seed: bool = True  # Whether one seed serves all rows, each with its index.
+
+    def needs_key(self) -> bool:
+        return self.seed_tensor is not None or self.seed < 0
+
+
+class _KeyArguments(NamedTuple):
+    device: torch.device
+
+
+class _WrapIntegerArguments(NamedTuple):
+    value: SymInt
+    device: torch.device
 
 
 def _is_tracing_backward() -> bool:
@@ -72,7 +91,7 @@ def _select_key_policy(metadata: dict[str, Any]) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE
 
 
-def _trace_key(device: torch.device) -> Tensor:
+def _trace_key(arguments: _KeyArguments) -> Tensor:
     """Generate a key in a way that a compiler preserves. This runs while the graph is traced."""
     metadata = get_current_meta()
     is_checkpointed = "recompute" in metadata  # Then the caller's policy restores the generator.
@@ -80,34 +99,33 @@ def _trace_key(device: torch.device) -> Tensor:
     try:
         # Inductor replaces the other overloads with its own generator, whose seed has only 32 bits
         # on the CPU, and which loses the tag in torch 2.11.
-        return torch.ops.aten.randint.generator(_KEY_LIMIT, (), generator=None, device=device)
+        return torch.ops.aten.randint.generator(
+            _KEY_LIMIT, (), generator=None, device=arguments.device
+        )
     finally:
         if not is_checkpointed:
             del metadata["recompute"]
 
 
-LIBRARY.define(
-    "generate_key(Device device) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
+_GENERATE_KEY = define_composite(
+    "generate_key", _KeyArguments, _trace_key, tags=[torch.Tag.nondeterministic_seeded]
 )
-LIBRARY.impl("generate_key", _trace_key, "CompositeImplicitAutograd")
-LIBRARY.impl(
-    "generate_key", _trace_key, "FuncTorchVmapMode"
-)  # So that vmap sees the random operator.
 
 
-def _wrap_integer(value: int, device: torch.device) -> Tensor:
-    return torch.full((), value, dtype=torch.int64, device=device)
+def _wrap_integer(arguments: _WrapIntegerArguments) -> Tensor:
+    return torch.full((), arguments.value, dtype=torch.int64, device=arguments.device)
 
 
 # A CUDA graph is recorded for each value of its integer inputs. The tag makes Inductor run this
 # operator before the CUDA graph, whose input is then a tensor.
-LIBRARY.define(
-    "wrap_integer(SymInt value, Device device) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
+_WRAP_INTEGER = Operator(
+    "wrap_integer",
+    _WrapIntegerArguments,
+    Tensor,
+    _wrap_integer,
+    _wrap_integer,
+    tags=[torch.Tag.cudagraph_unsafe],
 )
-LIBRARY.impl("wrap_integer", _wrap_integer, "CompositeExplicitAutograd")
-torch.library.register_fake("torchext::wrap_integer", _wrap_integer, lib=LIBRARY)
 
 
 def _is_dynamic(value: int) -> bool:
@@ -126,28 +144,14 @@ def _check_generator(generator: Any, like: Tensor) -> None:
         )
 
 
-def make_key(like: Tensor, generator: torch.Generator | FixedKey | None) -> Tensor:
+def make_key(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Kernels are pure functions of this key: a compiler may merge two equal calls."""
     if generator is not None:
-        if isinstance(generator, FixedKey):
-            return generator.key
         _check_generator(generator, like)
         return torch.randint(_KEY_LIMIT, (), device=like.device, generator=generator)
     if is_compiling():
-        return torch.ops.torchext.generate_key.default(like.device)
+        return _GENERATE_KEY(like.device)
     return torch.randint(_KEY_LIMIT, (), device=like.device)
-
-
-def batch_input_and_key(
-    name: str, batch_size: int, in_dims: Sequence[int | None], input: Tensor, key: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """For batching rules. With a key for each example, each gets its unbatched samples."""
-    input = move_batch_dim(input, in_dims[0], batch_size)
-    if input.dim() == 1:
-        _raise_no_classes(name, [])
-    if key is None:  # Seeded rows ignore its values, but are numbered within their example.
-        return input, input.new_zeros(batch_size, dtype=torch.int64)
-    return input, move_batch_dim(key, in_dims[1], batch_size).flatten()
 
 
 def to_sample_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
@@ -179,27 +183,39 @@ def _split_integer(name: str, value: PerRowInt) -> tuple[int, Tensor | None]:
     return to_int(name, value), None
 
 
+def _split_offset(value: PerRowInt, like: Tensor) -> tuple[int, Tensor | None]:
+    offset, offset_tensor = _split_integer("offset", value)
+    if offset < 0:
+        raise ValueError(f"offset must be at least 0, got {offset}")
+    if is_compiling() and _is_dynamic(offset):
+        # Inductor counts a symbol as an input of each operator that reads its result, unless a
+        # generated kernel lies between them.
+        return 0, _WRAP_INTEGER(_WrapIntegerArguments(offset, like.device)).abs()
+    return offset, offset_tensor
+
+
 def _split_probability(
     name: str, value: PerRow, like: Tensor, disabled_value: float
 ) -> tuple[float, Tensor | None]:
     if isinstance(value, Tensor):
-        return disabled_value, promote_to_floating(value.detach())
-    return split_scalar_or_tensor(check_unit_interval(name, value), like, disabled_value)
+        return disabled_value, promote_to_floating(value)
+    return split_scalar_or_tensor(parse_unit_interval(name, value), like, disabled_value)
 
 
-def parse_filters(
+def parse_sampling_params(
     logits: Tensor,
     temperature: PerRow,
     top_k: PerRowInt | None,
     top_p: PerRow | None,
     min_p: PerRow | None,
-) -> tuple[tuple[float, ...], tuple[Tensor | None, ...]]:
-    """Return the four options' scalars, and their tensors."""
+    seed: PerRowInt | None = None,
+    offset: PerRowInt | None = None,
+) -> SamplingParams:
     temperature_tensor: Tensor | None
     if type(temperature) is not float and isinstance(temperature, Tensor):
-        temperature_tensor, temperature = promote_to_floating(temperature.detach()), 1.0
+        temperature_tensor, temperature = promote_to_floating(temperature), 1.0
     else:
-        temperature = check_non_negative("temperature", temperature)
+        temperature = parse_non_negative("temperature", temperature)
         temperature, temperature_tensor = split_scalar_or_tensor(temperature, logits, 1.0)
     top_k, top_k_tensor = (0, None) if top_k is None else _split_integer("top_k", top_k)
     top_p, top_p_tensor = (
@@ -208,38 +224,41 @@ def parse_filters(
     min_p, min_p_tensor = (
         (0.0, None) if min_p is None else _split_probability("min_p", min_p, logits, 0.0)
     )
-    tensors = temperature_tensor, top_k_tensor, top_p_tensor, min_p_tensor
-    return (temperature, top_k, top_p, min_p), tensors
-
-
-def parse_seed(
-    seed: PerRowInt | None, offset: PerRowInt | None, like: Tensor
-) -> tuple[int, int, bool, Tensor | None, Tensor | None]:
-    """Return the two scalars, whether one seed serves the batch, and their tensors."""
-    if seed is None and offset is None:
-        return -1, 0, True, None, None  # A negative seed selects the generator.
-    if seed is None or offset is None:
+    if (seed is None) != (offset is None):
         raise ValueError(
             "seed and offset must be given together, got only "
             f"{'seed' if offset is None else 'offset'}"
         )
-    seed, seed_tensor = _split_integer("seed", seed)
-    offset, offset_tensor = _split_integer("offset", offset)
-    if offset < 0:
-        raise ValueError(f"offset must be at least 0, got {offset}")
-    if is_compiling() and _is_dynamic(offset):
-        # Inductor counts a symbol as an input of each operator that reads its result, unless a
-        # generated kernel lies between them.
-        offset, offset_tensor = 0, torch.ops.torchext.wrap_integer(offset, like.device).abs()
+    seed, seed_tensor = (-1, None) if seed is None else _split_integer("seed", seed)
+    offset, offset_tensor = (0, None) if offset is None else _split_offset(offset, logits)
     has_batch_seed = seed_tensor is None or bool(seed_tensor.numel() == 1)
-    return seed, offset, has_batch_seed, seed_tensor, offset_tensor
+    return make_record(
+        SamplingParams,
+        (
+            temperature_tensor,
+            top_k_tensor,
+            top_p_tensor,
+            min_p_tensor,
+            seed_tensor,
+            offset_tensor,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed,
+            offset,
+            has_batch_seed,
+        ),
+    )
 
 
-def check_per_row_tensors(layout: RowLayout, *tensors: Tensor | None) -> None:
-    """For fake kernels. `tensors` are those of `PER_ROW_TENSORS`."""
-    temperature, top_k, top_p, min_p, seed, offset = tensors
-    layout.check_per_row_floats(temperature=temperature, top_p=top_p, min_p=min_p)
-    layout.check_per_row_integers(top_k=top_k, seed=seed, offset=offset)
+def check_sampling_tensors(layout: RowLayout, params: SamplingParams) -> None:
+    layout.check_per_row_floats(
+        temperature=params.temperature_tensor, top_p=params.top_p_tensor, min_p=params.min_p_tensor
+    )
+    layout.check_per_row_integers(
+        top_k=params.top_k_tensor, seed=params.seed_tensor, offset=params.offset_tensor
+    )
 
 
 def parse_sample_shape(num_samples: SampleShape) -> tuple[tuple[int, ...], int]:
@@ -252,19 +271,13 @@ def parse_sample_shape(num_samples: SampleShape) -> tuple[tuple[int, ...], int]:
     return shape, to_int("num_samples", math.prod(shape))
 
 
-def _raise_no_classes(name: str, shape: list[int]) -> NoReturn:
-    raise ValueError(
-        f"{name} must have a last dimension with at least one class, got shape {shape}"
-    )
-
-
 def allocate_samples(
     layout: RowLayout, sample_count: int | None, dtype: torch.dtype | None
 ) -> Tensor:
     """For fake kernels. With `sample_count`, the samples have a last dimension of that size."""
     dtype = dtype or torch.int64
     if layout.input.dim() == 0 or (layout.class_count == 0 and layout.row_count > 0):
-        _raise_no_classes(layout.name, list(layout.input.shape))
+        raise_no_classes(layout.name, list(layout.input.shape))
     if dtype not in _MAX_CLASS_COUNTS:
         raise ValueError(f"dtype must be one of {list(_MAX_CLASS_COUNTS)}, got {dtype}")
     max_class_count = _MAX_CLASS_COUNTS[dtype]

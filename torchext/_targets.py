@@ -47,21 +47,21 @@ def compute_weighted_targets(
     ignore_index: int,
     label_smoothing: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each class's weight in the loss, each row's weight in a mean, and the valid rows."""
+    """Return each class's weight in the loss, each row's term of a divisor, and the valid rows."""
     check_targets(layout, target, weight, row_mask, ignore_index)
     dtype = get_compute_dtype(layout.input, target)
     valid_rows = make_row_mask(layout, row_mask)
     weight = layout.input.new_ones(layout.class_count) if weight is None else weight
     weight = layout.align_per_class("weight", weight.to(dtype))
     if target.is_floating_point():
-        targets, row_weights = target.to(dtype), valid_rows.to(dtype)
+        targets, divisor_terms = target.to(dtype), valid_rows.to(dtype)
     else:
         labels = layout.align_indices("target", target).long()
         valid_rows = valid_rows & (labels != ignore_index)
         is_label = (labels == make_class_indices(layout)) & valid_rows
         label_weights = torch.where(is_label, weight, 0)
-        targets, row_weights = is_label.to(dtype), label_weights.sum(layout.dim, keepdim=True)
+        targets, divisor_terms = is_label.to(dtype), label_weights.sum(layout.dim, keepdim=True)
         if not label_smoothing:
-            return label_weights, row_weights, valid_rows
+            return label_weights, divisor_terms, valid_rows
     targets = targets * (1 - label_smoothing) + label_smoothing / max(layout.class_count, 1)
-    return multiply_or_zero(weight, targets).masked_fill(~valid_rows, 0), row_weights, valid_rows
+    return multiply_or_zero(weight, targets).masked_fill(~valid_rows, 0), divisor_terms, valid_rows

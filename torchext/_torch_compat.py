@@ -41,22 +41,14 @@ def trace_as[F: Callable[..., Any]](substitute: Callable[..., Any]) -> Callable[
 
 
 def is_dispatcher_observed() -> bool:
-    """Whether a mode, the profiler, a tracer or a `torch.func` transform must see each call."""
-    return bool(
+    """Whether a mode, the profiler, a tracer or a transform must see each operator call."""
+    return (
         _is_torch_function_mode_enabled()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or _is_tracing()
         or profiler._is_profiler_enabled
         or _are_functorch_transforms_active()
     )
-
-
-def is_mutating(op: OpOverload) -> bool:
-    return op._schema.is_mutable
-
-
-def get_output_count(op: OpOverload) -> int:
-    return len(op._schema.returns)
 
 
 def get_fast_apply(function: Any) -> Callable[..., Any]:

@@ -76,8 +76,12 @@ def check_not_nested(*values: Any) -> None:
     if any(isinstance(x, Tensor) and x.is_nested for x in values):
         raise NotImplementedError(
             "torchext takes a nested tensor only as the input of a softmax function, with "
-            "layout=torch.jagged"
+            "layout=torch.jagged: pass its values() instead"
         ) from None
+
+
+def _make_float_tensor(value: float, like: Tensor) -> Tensor:
+    return torch.ones((), dtype=torch.float64, device=like.device) * value
 
 
 def split_scalar_or_tensor(
@@ -86,7 +90,7 @@ def split_scalar_or_tensor(
     """Return an operator's scalar argument and the tensor that overrides it."""
     if is_compiling() and value != default:
         # A float argument is a constant of the graph, so each new value would recompile.
-        return default, like.new_ones((), dtype=torch.float64) * value
+        return default, _make_float_tensor(value, like)
     return value, None
 
 
@@ -111,7 +115,7 @@ def to_integer_tensor(name: str, value: PerRowInt | None, like: Tensor) -> Tenso
         return value
     if _is_numpy_bool(value):
         value = int(value)
-    return like.new_full((), to_int(name, value), dtype=torch.int64)
+    return torch.full((), to_int(name, value), dtype=torch.int64, device=like.device)
 
 
 def parse_reduction(reduction: str) -> int:
@@ -133,14 +137,14 @@ def parse_softcap(softcap: float | None, name: str = "softcap") -> float:
     return softcap
 
 
-def check_non_negative(name: str, value: float) -> float:
+def parse_non_negative(name: str, value: float) -> float:
     value = to_float(name, value)
     if not 0.0 <= value < inf:
         raise ValueError(f"{name} must be finite and at least 0, got {value}")
     return value
 
 
-def check_unit_interval(name: str, value: float) -> float:
+def parse_unit_interval(name: str, value: float) -> float:
     value = to_float(name, value)
     if not 0.0 <= value <= 1.0:
         raise ValueError(f"{name} must be in [0, 1], got {value}")
@@ -166,7 +170,7 @@ def parse_row_weight(row_weight: PerRow | None, like: Tensor) -> Tensor | None:
     if row_weight is None:
         return None
     if not isinstance(row_weight, Tensor):
-        return like.new_ones((), dtype=torch.float64) * to_float("row_weight", row_weight)
+        return _make_float_tensor(to_float("row_weight", row_weight), like)
     _check_constant("row_weight", row_weight)
     return promote_to_floating(row_weight)
 

@@ -7,8 +7,8 @@ from typing import Any, Self, override
 import torch
 from torch import Tensor
 
-from torchext._linear.arguments import parse_linear_options
-from torchext._ops.cross_entropy import cross_entropy, parse_loss_options
+from torchext._linear.arguments import parse_chunk_size, parse_head
+from torchext._ops.cross_entropy import cross_entropy
 from torchext._ops.divergence import softmax_kl_div
 from torchext._ops.linear_cross_entropy import linear_cross_entropy
 from torchext._ops.softmax import log_softmax, softmax, softmin
@@ -17,8 +17,10 @@ from torchext._validation import (
     PerRowInt,
     Reduction,
     check_tensor,
+    parse_non_negative,
     parse_reduction,
     parse_softcap,
+    parse_unit_interval,
     split_temperature,
     to_bool,
     to_float,
@@ -37,6 +39,15 @@ __all__ = [
 
 def _check_dim(dim: int | None) -> int | None:
     return None if dim is None else to_int("dim", dim)
+
+
+def _check_loss_options(
+    reduction: str, label_smoothing: float, softcap: float | None, z_loss: float
+) -> None:
+    parse_reduction(reduction)
+    parse_unit_interval("label_smoothing", label_smoothing)
+    parse_softcap(softcap)
+    parse_non_negative("z_loss", z_loss)
 
 
 def _check_temperature(value: PerRow) -> PerRow:
@@ -142,7 +153,7 @@ class _TemperatureModule(torch.nn.Module):
 
     @override
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *load_state: Any
     ) -> None:
         """Default to the current temperature, since PyTorch's modules save none."""
         value = stored = self._get_stored_temperature()
@@ -153,7 +164,7 @@ class _TemperatureModule(torch.nn.Module):
                 state_dict.setdefault(prefix + name, value)
             if "_fixed_temperature" in self._buffers and metadata.get("assign_to_params_buffers"):
                 self._fixed_temperature = value
-        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *load_state)
 
     def extra_repr(self) -> str:
         description = (
@@ -257,12 +268,12 @@ class CrossEntropyLoss(_TemperatureModule, torch.nn.CrossEntropyLoss):
         z_loss: float = 0.0,
         inplace_backward: bool = False,
     ) -> None:
-        options = parse_loss_options(ignore_index, reduction, 1.0, label_smoothing, softcap, z_loss)
+        _check_loss_options(reduction, label_smoothing, softcap, z_loss)
         if weight is not None:
             check_tensor("weight", weight)
         super().__init__(
             weight,
-            ignore_index=options.ignore_index,
+            ignore_index=to_int("ignore_index", ignore_index),
             reduction=reduction,
             label_smoothing=label_smoothing,
         )
@@ -335,12 +346,16 @@ class LinearCrossEntropyLoss(_TemperatureModule, _LinearLossBase):  # type: igno
     ) -> None:
         if tuple(out_features):
             raise ValueError(f"out_features must be (), got {out_features}")
-        index = -100 if ignore_index is None else ignore_index
-        parse_loss_options(index, reduction, 1.0, label_smoothing, softcap, z_loss)
+        if ignore_index is not None:
+            to_int("ignore_index", ignore_index)
+        _check_loss_options(reduction, label_smoothing, softcap, z_loss)
         torch.nn.Module.__init__(self)
         self.linear = torch.nn.Linear(in_features, num_classes, bias, device, dtype)
-        layer = self.linear.weight, self.linear.weight, None
-        parse_linear_options(*layer, logit_scale, logit_dtype, skip_ignored_rows, chunk_size)
+        parse_head(
+            self.linear.weight, self.linear.weight, self.linear.bias, logit_dtype, logit_scale
+        )
+        parse_chunk_size(chunk_size)
+        to_bool("skip_ignored_rows", skip_ignored_rows)
         if weight is not None:
             check_tensor("weight", weight)
             if weight.shape != (num_classes,):

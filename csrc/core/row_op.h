@@ -11,62 +11,55 @@
 // Hooks are templates over Vector, which is a SIMD vector on a CPU and a scalar on a GPU, so they
 // use the functions of scalar_math.h, and branch on values only through any(). Every field of a
 // Row and of a State is a Vector.
-//
-// An `accessor` reaches the operands that have one value for each row, or for each label:
-//   load(ref), store(ref, value)   an absent ref loads its constant and ignores a store
-//   load_temperature()
-//   is_valid_row()                 0 if ignore_index or row_mask excludes the row, else 1
-//   load_at_label(operand)         a per-class operand at the row's label, or 0 without one
-//   for_each_label(f), sum_over_labels(f)   call f with an accessor for each of the row's labels
-//
-// A `tile` has some of the row's classes of each operand in get_tile_operands(). A formula `f`
-// takes one value of each of `sources`, and should capture `row` by reference, since GCC copies a
-// large closure through memory.
-//   load(operand), store(output)   an absent output ignores a store
-//   set(operand, f, sources...)    changes only the tile, so an input may be overwritten too
-//   max(input), sum(f, sources...) f may return an Array, for several sums in one pass
-//   sum_without_label(f, source)   see separates_label; f(kNeutralValue<source>) must be 0
-//   find_negated_argmax(input, tile_max)   see kHasArgmax
-//   set_and_sum(output, f, sources...), set_pair(output, other_output, f, sources...)
-//   add_at_label(output, first, second)    adds the two amounts in that order
-//   add_at_labels(output, amounts, factor, sorted_labels)
+// row_access.h has what a hook can do with its `accessor` or `tile`, and tests/example has a
+// minimal functor.
 #pragma once
 
-#include "core/array.h"
-#include "core/row_params.h"
+#include <cstddef>
+
+#include "core/row_access.h"
 
 namespace torchext {
 
-// A functor derives from this through its Params, and hides the defaults that it changes.
+// A functor derives from this through its Params, and hides the defaults that it changes. It must
+// define get_tile_operands(), which lists `input` first, and load_row_values().
 struct RowOpBase : RowParams {
+  // The passes. Each requires its hooks.
+
   // The per-row values that hooks pass to later hooks.
   template <class Vector>
   struct Row {
     Vector unused;
   };
-
-  // The reduce pass's result: kMaxCount maxima, then sums. The first maximum is that of `input`,
-  // and the second that of another operand. Without fields, there is no reduce pass.
+  // The result of reduce_tile: kMaxCount maxima, then sums. Without fields, there is no reduce
+  // pass.
   template <class Vector>
   struct State {};
+  // Above 0, it requires rescale_state. The first maximum is `row_max`, that of `input`. The second
+  // is another operand's.
   static constexpr int kMaxCount = 0;
+  // It requires map_tile.
+  static constexpr bool kHasMapPass = false;
+  // Above 0, it requires store_map_sums, and map_tile returns an Array of this many sums.
+  static constexpr int kMapSumCount = 0;
+  TORCHEXT_INLINE bool needs_map_sums() const { return false; }
+  TORCHEXT_INLINE void load_tile(auto&, const auto&) const {}
+  TORCHEXT_INLINE void finish_row(auto&, auto&, const auto&) const {}
+
+  // Flags that a functor must set, if they apply, for its results to be correct.
+
   // The second maximum is instead that of the negated indices of the classes that have the first.
   static constexpr bool kHasArgmax = false;
+  // map_tile overwrites what load_row_values read at the label, so a GPU must order the two.
+  static constexpr bool kOverwritesLabelLogit = false;
 
-  static constexpr bool kHasMapPass = false;
-  // Above 0, map_tile returns an Array of this many sums, which needs_map_sums() can discard.
-  static constexpr int kMapSumCount = 0;
-
-  // The remaining defaults are correct unless a functor overwrites its input, and affect only
-  // speed.
+  // Flags for speed, whose defaults are always correct.
 
   // reduce_tile leaves exponentials in the first output, and map_tile needs nothing else of the
   // tile but its State, which is a third argument.
   static constexpr bool kCachesExp = false;
   // No hook loads a tile of an ignored row, so a GPU need not prefetch it.
   static constexpr bool kSkipsIgnoredRows = false;
-  // map_tile overwrites what load_row_values read at the label, so a GPU must order the two.
-  static constexpr bool kOverwritesLabelLogit = false;
   // A LossReduction may follow, which a GPU can fuse.
   static constexpr bool kIsLoss = false;
   // Whether to compile the GPU kernels with 16-byte accesses.
@@ -75,23 +68,12 @@ struct RowOpBase : RowParams {
   // visit_default_options(visit) calls visit(option, default value) for each. For a TensorRef, that
   // is nullptr if it is absent by default, or else its usual Dtype.
   static constexpr bool kHasTypedKernels = false;
-
-  TORCHEXT_INLINE bool needs_map_sums() const { return false; }
   // False promises that this call uses only a State's first maximum and first sum.
   TORCHEXT_INLINE bool needs_full_state() const { return true; }
   // `input` is read at the labels and nowhere else.
   TORCHEXT_INLINE bool reads_labels_only() const { return false; }
-  TORCHEXT_INLINE void load_tile(auto&, const auto&) const {}
-  TORCHEXT_INLINE void finish_row(auto&, auto&, const auto&) const {}
 };
 
-// What sum_without_label may pass to its formula in place of the label's value.
-template <class Ref>
-inline constexpr float kNeutralValue =
-    std::is_same_v<Ref, InputRef> ? -Limits<float>::infinity() : 0;
-
-template <class AccessorOrTile>
-using ValueTypeOf = typename AccessorOrTile::ValueType;
 template <class Op, class Vector>
 using RowOf = typename Op::template Row<Vector>;
 template <class Op, class Vector>
@@ -102,44 +84,45 @@ using MapSumsOf = Array<Vector, Op::kMapSumCount>;
 template <class Op>
 inline constexpr bool kHasReducePass = !std::is_empty_v<StateOf<Op, float>>;
 
-// Represents a backend's accessor or tile in the concepts below.
+// Stands for a backend's accessor or tile where a hook is only looked up.
 struct BackendArchetype {
   using ValueType = float;
 };
 
+// Each assertion names the part of the contract that `Op` lacks.
 template <class Op>
-concept ReducesTiles = requires(const Op op, BackendArchetype tile, RowOf<Op, float> row) {
-  { op.reduce_tile(tile, row) } -> std::same_as<StateOf<Op, float>>;
-};
-
-template <class Op>
-concept RescalesStates = requires(const Op op, RowOf<Op, float> row, StateOf<Op, float> state) {
-  op.rescale_state(row, state, state);
-};
-
-template <class Op>
-concept MapsTiles =
-    requires(const Op op, BackendArchetype tile, RowOf<Op, float> row) { op.map_tile(tile, row); };
-
-template <class Op>
-concept MapsCachedTiles = requires(const Op op, BackendArchetype tile, RowOf<Op, float> row,
-                                   StateOf<Op, float> state) { op.map_tile(tile, row, state); };
-
-template <class Op>
-concept StoresMapSums =
-    requires(const Op op, BackendArchetype accessor, RowOf<Op, float> row,
-             MapSumsOf<Op, float> sums) { op.store_map_sums(accessor, row, sums); };
-
-// Each flag requires its hooks, and get_tile_operands() lists `input` first.
-template <class Op>
-concept RowOp =
-    std::derived_from<Op, RowOpBase> &&
-    requires(const Op op, BackendArchetype accessor) {
-      { op.load_row_values(accessor) } -> std::same_as<RowOf<Op, float>>;
-    } && kOperandIndex<Op, InputRef> == 0 && (!kHasReducePass<Op> || ReducesTiles<Op>) &&
-    (Op::kMaxCount == 0 || RescalesStates<Op>) &&
-    Op::kHasMapPass == (Op::kCachesExp ? MapsCachedTiles<Op> : MapsTiles<Op>) &&
-    (Op::kMapSumCount == 0 || StoresMapSums<Op>);
+constexpr void check_row_op() {
+  using Row = RowOf<Op, float>;
+  using State = StateOf<Op, float>;
+  static_assert(std::derived_from<Op, RowOpBase>);
+  static_assert(kOperandIndex<Op, InputRef> == 0, "get_tile_operands() must list `input` first");
+  static_assert(
+      requires(const Op op, BackendArchetype accessor) {
+        { op.load_row_values(accessor) } -> std::same_as<Row>;
+      }, "load_row_values(accessor) must return a Row");
+  static_assert(
+      !kHasReducePass<Op> || requires(const Op op, BackendArchetype tile, Row row) {
+        { op.reduce_tile(tile, row) } -> std::same_as<State>;
+      }, "a State with fields requires reduce_tile(tile, row), which returns it");
+  if constexpr (Op::kMaxCount > 0) {
+    static_assert(offsetof(State, row_max) == 0, "a State must start with row_max");
+    static_assert(
+        requires(const Op op, Row row, State state) { op.rescale_state(row, state, state); },
+        "kMaxCount requires rescale_state(row, state, merged)");
+  }
+  static_assert(
+      Op::kHasMapPass == (Op::kCachesExp ? requires(const Op op, BackendArchetype tile, Row row,
+                                                    State state) { op.map_tile(tile, row, state); }
+                                         : requires(const Op op, BackendArchetype tile,
+                                                    Row row) { op.map_tile(tile, row); }),
+      "kHasMapPass and map_tile require each other");
+  static_assert(
+      Op::kMapSumCount == 0 ||
+          requires(const Op op, BackendArchetype accessor, Row row, MapSumsOf<Op, float> sums) {
+            op.store_map_sums(accessor, row, sums);
+          },
+      "kMapSumCount requires store_map_sums(accessor, row, sums)");
+}
 
 template <class Op, class Tile, class Row, class State>
 TORCHEXT_INLINE auto call_map_tile(const Op& op, Tile& tile, const Row& row, const State& state) {

@@ -103,8 +103,7 @@ class TopLogProbKernel {
     };
     const auto compute_term = [&](int64_t k) {
       const int64_t i = k * Wide::kLaneCount;
-      for (size_t line = 0; line < sizeof(Wide); line += kCacheLineBytes)
-        prefetch(source, i * element_size + line + kPrefetchDistanceBytes);
+      prefetch_vector<Wide>(source, i * element_size + kPrefetchDistanceBytes);
       return Wide::generate([&](int part) { return compute_exp(i + part * kLaneCount); });
     };
     Vector sum = combine_parts(sum_in_blocks(size / Wide::kLaneCount, compute_term), kAdd);

@@ -17,18 +17,19 @@ inline constexpr int64_t kMinParallelCost = 2 * kGrainSize;
 inline constexpr int64_t kMinSplitCost = 4 * kGrainSize;
 inline constexpr double kMaxLoadImbalance = 1.125;
 inline constexpr int64_t kLabelCost = 4;
-inline constexpr int64_t kScalarStepCost = 16;  // Of for_each_row.
+inline constexpr int64_t kScalarStepCost = 16;  // It is the cost of one step of for_each_row.
 // A thread frees a larger workspace after each task.
 inline constexpr size_t kMaxRetainedWorkspaceBytes = 16 << 20;
 
 // Prefetching.
 
+inline constexpr int kCacheLineBytes = 64;
 // Far enough ahead of a stream to cover the latency of memory.
 inline constexpr int kPrefetchDistanceBytes = 8192;
 // Per-row operands advance slowly, so a few batches suffice.
 inline constexpr int kPerRowPrefetchDistanceBytes = 1024;
 inline constexpr int kSamplerPrefetchClassCount = 1024;
-// Of row stride to row length. Beyond it, prefetching adjacent rows would mostly load their gaps.
+// Above this ratio of row stride to row length, prefetching adjacent rows would mostly load gaps.
 inline constexpr int kMaxPrefetchedStrideRatio = 2;
 
 // The choice of schedule.

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <utility>
 
-namespace torchext {
+#include "cpu/tuning.h"
 
-inline constexpr int kCacheLineBytes = 64;
+namespace torchext {
 
 enum class WorkspaceKind {
   kTile,  // Private to the thread.

@@ -28,7 +28,7 @@ struct CrossEntropyParams : LossParams {
   Targets targets;
   Softcap softcap;
   double z_loss = 0;
-  TensorRef loss_factor{.float_constant = 1};  // The public row_weight, which no divisor includes.
+  TensorRef row_weight{.float_constant = 1};  // No divisor includes it.
   PerRowRef row_max, tail_sum, target_weight_sum;
 
   StatisticList get_statistics() {
@@ -40,7 +40,7 @@ struct CrossEntropyParams : LossParams {
     visit(separates_label, true);
     visit(softcap.cap, 0);
     visit(grad_output, Dtype::kFloat32);
-    visit(loss_factor, Dtype::kFloat32);
+    visit(row_weight, Dtype::kFloat32);
   }
 
   TORCHEXT_INLINE bool needs_full_state() const { return targets.is_dense(); }
@@ -102,12 +102,12 @@ struct CrossEntropyParams : LossParams {
     const auto softmax =
         LogSoftmaxStatistics<Vector>::make(state.row_max, state.sum_exp, label_exp, is_read);
     const Vector log_sum_exp_shifted = softmax.compute_log_sum_exp();
-    const Vector weight = targets.load_row_weight(accessor, row.is_valid_row);
+    const Vector weight = targets.load_divisor_term(accessor, row.is_valid_row);
     const Vector label_weight = targets.get_label_weight(weight);
     const Vector weight_sum = select_valid(is_read, state.target_weight_sum) + label_weight;
     const Vector dot = select_valid(is_read, state.target_dot_logits) +
                        multiply_or_zero(label_weight, shifted_logit);
-    const Vector factor = select_valid(row.is_valid_row, accessor.load(loss_factor));
+    const Vector factor = select_valid(row.is_valid_row, accessor.load(row_weight));
     Vector loss = multiply_or_zero(factor, multiply_or_zero(weight_sum, log_sum_exp_shifted) -
                                                dot * row.scale.inverse_temperature);
     if (z_loss != 0) {
@@ -119,7 +119,7 @@ struct CrossEntropyParams : LossParams {
       accessor.store(z_loss_weight, row.is_valid_row);
     }
     accessor.store(row_loss, loss);
-    accessor.store(row_weight, weight);
+    accessor.store(divisor_term, weight);
     return {softmax, weight_sum};
   }
 
@@ -276,10 +276,10 @@ struct CrossEntropyBackwardParams : WithGradTemperature<CrossEntropyParams> {
     CrossEntropyBackwardRow<Vector> row{scale, statistics.softmax.row_max,
                                         statistics.softmax.tail_sum, accessor.load(mean_logit)};
     const Vector is_valid_row = accessor.is_valid_row();
-    const Vector grad = multiply_or_zero(select_valid(is_valid_row, accessor.load(loss_factor)),
+    const Vector grad = multiply_or_zero(select_valid(is_valid_row, accessor.load(row_weight)),
                                          accessor.load(grad_output));
     const Vector label_weight =
-        targets.get_label_weight(targets.load_row_weight(accessor, is_valid_row));
+        targets.get_label_weight(targets.load_divisor_term(accessor, is_valid_row));
     row.grad_row_loss = multiply_or_zero(accessor.load(inverse_total_weight), grad);
     const Vector grad_scale = scale.apply_backward(row.grad_row_loss);
     if (z_loss != 0) {

@@ -27,7 +27,7 @@ struct FromProbs : FromProbsParams {
 
   template <class Vector>
   struct Row {
-    Vector row_weight;
+    Vector divisor_term;
   };
 
   TORCHEXT_INLINE auto get_tile_operands() const { return list_operands(input); }
@@ -35,15 +35,15 @@ struct FromProbs : FromProbsParams {
 
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
   TORCHEXT_INLINE Row<Vector> load_row_values(Accessor& accessor) const {
-    return {targets.load_row_weight(accessor, accessor.is_valid_row())};
+    return {targets.load_divisor_term(accessor, accessor.is_valid_row())};
   }
 
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
                                   const State<Vector>&) const {
     const Vector nll = compute_nll(accessor.load_at_label(input), Vector(eps));
-    accessor.store(row_loss, multiply_or_zero(row.row_weight, nll));
-    accessor.store(row_weight, row.row_weight);
+    accessor.store(row_loss, multiply_or_zero(row.divisor_term, nll));
+    accessor.store(divisor_term, row.divisor_term);
   }
 };
 
@@ -83,7 +83,7 @@ struct FromProbsSoftLabels : FromProbsParams {
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
                                   const State<Vector>& state) const {
     accessor.store(row_loss, multiply_or_zero(row.is_valid_row, state.loss));
-    accessor.store(row_weight, row.is_valid_row);
+    accessor.store(divisor_term, row.is_valid_row);
   }
 };
 
@@ -107,7 +107,7 @@ struct FromProbsBackward : FromProbsParams {
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
   TORCHEXT_INLINE Row<Vector> load_row_values(Accessor& accessor) const {
     const Vector grad_scale = multiply_or_zero(
-        targets.load_row_weight(accessor, accessor.is_valid_row()), load_grad_row_loss(accessor));
+        targets.load_divisor_term(accessor, accessor.is_valid_row()), load_grad_row_loss(accessor));
     if (targets.is_soft) return {grad_scale, Vector(0)};
     return {grad_scale, multiply_or_zero(grad_scale, compute_grad_nll(accessor.load_at_label(input),
                                                                       Vector(eps)))};

@@ -50,7 +50,7 @@ struct DivergenceParams : LossParams {
   template <class Accessor, class Vector, class State>
   TORCHEXT_INLINE void store_statistics(Accessor& accessor, DivergenceRow<Vector>& row,
                                         const State& state) const {
-    row.q = SoftmaxStatistics<Vector>::make(state.input_max, state.input_sum_exp, row.is_valid_row);
+    row.q = SoftmaxStatistics<Vector>::make(state.row_max, state.input_sum_exp, row.is_valid_row);
     row.p =
         SoftmaxStatistics<Vector>::make(state.target_max, state.target_sum_exp, row.is_valid_row);
     accessor.store(input_max, row.q.row_max);
@@ -63,7 +63,7 @@ struct DivergenceParams : LossParams {
   TORCHEXT_INLINE void store_loss(Accessor& accessor, Vector is_valid_row,
                                   Vector divergence) const {
     accessor.store(row_loss, multiply_or_zero(is_valid_row, clamp_min(divergence, Vector(0))));
-    accessor.store(row_weight, is_valid_row);
+    accessor.store(divisor_term, is_valid_row);
   }
 };
 
@@ -78,7 +78,7 @@ struct KlDiv : DivergenceParams {
 
   template <class Vector>
   struct State {
-    Vector input_max, target_max, input_sum_exp, target_sum_exp, exp_dot_log_ratio;
+    Vector row_max, target_max, input_sum_exp, target_sum_exp, exp_dot_log_ratio;
   };
 
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
@@ -103,7 +103,7 @@ struct KlDiv : DivergenceParams {
   template <class Vector>
   TORCHEXT_INLINE void rescale_state(const Row<Vector>& row, State<Vector>& state,
                                      const State<Vector>& merged) const {
-    const Vector input_shift = state.input_max - merged.input_max;
+    const Vector input_shift = state.row_max - merged.row_max;
     const Vector target_shift = state.target_max - merged.target_max;
     const Vector factor = row.scale.exp(target_shift), dot = state.exp_dot_log_ratio;
     const Vector shifted_dot =
@@ -178,7 +178,7 @@ struct JsDiv : DivergenceParams {
 
   template <class Vector>
   struct State {
-    Vector input_max, target_max, input_sum_exp, target_sum_exp;
+    Vector row_max, target_max, input_sum_exp, target_sum_exp;
   };
 
   TORCHEXT_INLINE bool needs_map_sums() const { return true; }
@@ -204,7 +204,7 @@ struct JsDiv : DivergenceParams {
   template <class Vector>
   TORCHEXT_INLINE void rescale_state(const Row<Vector>& row, State<Vector>& state,
                                      const State<Vector>& merged) const {
-    state.input_sum_exp = state.input_sum_exp * row.scale.exp(state.input_max - merged.input_max);
+    state.input_sum_exp = state.input_sum_exp * row.scale.exp(state.row_max - merged.row_max);
     state.target_sum_exp =
         state.target_sum_exp * row.scale.exp(state.target_max - merged.target_max);
   }

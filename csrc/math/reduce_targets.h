@@ -22,7 +22,8 @@ struct ReduceTargets : LossParams {
     };
     const bool is_valid_row = label != kNoLabel;
     store(row_loss, 0);
-    store(row_weight, is_valid_row ? weight.load_float<double>(weight.get_offset(row, label)) : 0);
+    store(divisor_term,
+          is_valid_row ? weight.load_float<double>(weight.get_offset(row, label)) : 0);
     store(z_loss_term, 0);
     store(z_loss_weight, is_valid_row);
   }

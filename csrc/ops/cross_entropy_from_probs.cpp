@@ -24,16 +24,16 @@ std::tuple<Tensor, OptionalTensor> cross_entropy_from_probs(const Tensor& input,
 }
 
 std::tuple<OptionalTensor, OptionalTensor> cross_entropy_from_probs_backward(
+    const Tensor& saved_statistics, const Tensor& grad_output, const OutputMask& output_mask,
     const Tensor& input, const Tensor& target, const OptionalTensor& weight,
-    const OptionalTensor& row_mask, const Tensor& statistics, const Tensor& grad_output,
-    const OutputMask& output_mask, int64_t dim, int64_t ignore_index, int64_t reduction,
+    const OptionalTensor& row_mask, int64_t dim, int64_t ignore_index, int64_t reduction,
     double eps) {
   TORCHEXT_CHECK_ARG(output_mask.size() == 2);
   FromProbsBackward op;
   OpContext context(op, input, "input", dim);
   bind_targets(context, op, op.targets, target, weight, row_mask, ignore_index);
   op.eps = eps;
-  bind_loss_backward(context, op, op.get_statistics(), statistics, grad_output, reduction);
+  bind_loss_backward(context, op, op.get_statistics(), saved_statistics, grad_output, reduction);
   OptionalTensor grad_input, grad_target;
   if (output_mask[0]) grad_input = context.allocate_like(op.grad_input, context.get_input());
   if (output_mask[1]) grad_target = context.allocate_like(op.grad_target, {target, "target"});

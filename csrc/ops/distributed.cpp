@@ -2,20 +2,27 @@
 #include "math/distributed.h"
 
 #include "math/log_prob.h"
+#include "ops/common/cross_entropy_record.h"
 #include "ops/common/loss.h"
-#include "ops/common/loss_options.h"
 #include "ops/common/sorted_labels.h"
 
 namespace torchext {
 namespace {
 
-// The parameters with which every schema here ends. With `target`, an operator computes a
+// _KernelParams in torchext/_sharding/kernels.py. With `target`, an operator computes a
 // cross-entropy, and otherwise the log-probabilities of `index`, if any.
-struct Shard {
-  const OptionalTensor &target, &index, &temperature_tensor, &weight, &row_mask, &row_weight,
-      &weight_at_label;
-  int64_t dim, vocab_start, vocab_size;
-  const LossOptions& options;
+struct ShardRecord {
+  using Fields =
+      std::tuple<OptionalTensorField, int64_t, int64_t, OptionalTensorField, OptionalTensorField,
+                 OptionalTensorField, OptionalTensorField, OptionalTensorField, OptionalTensorField,
+                 bool, int64_t, int64_t, int64_t, double, double, double, double>;
+
+  OptionalTensorField weight_at_label;
+  int64_t vocab_start, vocab_size;
+  OptionalTensorField target, index, temperature_tensor, weight, row_mask, row_weight;
+  bool return_statistics;
+  int64_t dim, ignore_index, reduction;
+  double temperature, label_smoothing, softcap, z_loss;
 
   bool has_soft_labels() const { return target && is_floating(TensorArg(*target, "target").dtype); }
 
@@ -30,16 +37,19 @@ struct Shard {
     bind_range(params);
     if (index || (target && !has_soft_labels()))
       context.bind_labels(params, {index ? *index : *target, index ? "index" : "target"},
-                          options.ignore_index, /*allow_multiple_indices=*/index.has_value());
-    context.bind_per_row_float(params.temperature, temperature_tensor, "temperature",
-                               options.temperature);
+                          ignore_index, /*allow_multiple_indices=*/index.has_value());
+    context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);
     context.bind_row_mask(params, row_mask);
-    params.softcap = Softcap::make(options.softcap);
+    params.softcap = Softcap::make(softcap);
   }
 
   void bind_loss(OpContext& context, CrossEntropyParams& params) const {
     bind_range(params);
-    options.bind(context, params, *target, temperature_tensor, weight, row_mask, row_weight);
+    CrossEntropyRecord{
+        *target, temperature_tensor, weight,    row_mask,    row_weight,      return_statistics,
+        dim,     ignore_index,       reduction, temperature, label_smoothing, softcap,
+        z_loss}
+        .bind(context, params);
     context.bind_per_row_float(params.targets.weight_at_label, weight_at_label, "weight");
   }
 
@@ -53,12 +63,12 @@ struct Shard {
 };
 
 // Returns a vector of the state's fields, one after the other, and the logits of the labels.
-std::tuple<Tensor, OptionalTensor> vocab_parallel_reduce(const Shard& shard, const Tensor& input,
-                                                         bool with_statistics) {
+std::tuple<Tensor, OptionalTensor> vocab_parallel_reduce(const ShardRecord& shard,
+                                                         const Tensor& input) {
   VocabParallelReduce op;
   OpContext context(op, input, "input", shard.dim);
   shard.target ? shard.bind_loss(context, op) : shard.bind_rows(context, op);
-  op.has_statistics = with_statistics;
+  op.has_statistics = shard.return_statistics;
   OptionalTensor label_logits;
   if (shard.index || (shard.target && !op.targets.is_soft))
     label_logits = shard.allocate_per_label(context, op, op.label_logit);
@@ -70,10 +80,10 @@ std::tuple<Tensor, OptionalTensor> vocab_parallel_reduce(const Shard& shard, con
 // The first five tensors have the shards along `dim`. Returns the loss or the log-probabilities,
 // each row's entropy, argmax and logsumexp, and the statistics for the backward pass.
 std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>
-vocab_parallel_merge(const Shard& shard, const Tensor& row_max, const Tensor& sum_exp,
+vocab_parallel_merge(const ShardRecord& shard, const Tensor& row_max, const Tensor& sum_exp,
                      const Tensor& target_weight_sum, const Tensor& target_dot_logits,
                      const Tensor& exp_dot_logits, const OptionalTensor& label_logits,
-                     const OptionalTensor& merged_argmax, bool with_statistics) {
+                     const OptionalTensor& merged_argmax) {
   VocabParallelMerge op;
   OpContext context(op, row_max, "row_max", shard.dim);
   context.bind_input_shaped(op.shard_sum_exp, {sum_exp, "sum_exp"});
@@ -88,34 +98,34 @@ vocab_parallel_merge(const Shard& shard, const Tensor& row_max, const Tensor& su
     context.bind_per_label(op.label_logit, tensor, op.label_count);
   }
   OptionalTensor values, entropy, argmax, logsumexp;
-  if (with_statistics) {
+  if (shard.return_statistics) {
     entropy = context.allocate_per_row(op.entropy);
     argmax = context.allocate_per_row(op.argmax);
     logsumexp = context.allocate_per_row(op.logsumexp);
   }
   if (!shard.target) {
     if (shard.index) values = shard.allocate_per_label(context, op, op.log_prob);
-    const Tensor statistics = context.allocate_statistics(op.get_statistics());
+    const Tensor saved_statistics = context.allocate_statistics(op.get_statistics());
     context.run(op);
-    return {values, entropy, argmax, logsumexp, statistics};
+    return {values, entropy, argmax, logsumexp, saved_statistics};
   }
   op.targets.is_soft = shard.has_soft_labels();
-  op.separates_label &= shard.options.label_smoothing == 0;
-  op.targets.on_value = 1 - shard.options.label_smoothing;
-  op.z_loss = shard.options.z_loss;
+  op.separates_label &= shard.label_smoothing == 0;
+  op.targets.on_value = 1 - shard.label_smoothing;
+  op.z_loss = shard.z_loss;
   context.bind_per_row_float(op.targets.weight_at_label, shard.weight_at_label, "weight");
-  context.bind_per_row_float(op.loss_factor, shard.row_weight, "row_weight", 1);
-  LossOutputs outputs(context, op, shard.options.reduction, op.z_loss != 0);
+  context.bind_per_row_float(op.row_weight, shard.row_weight, "row_weight", 1);
+  LossOutputs outputs(context, op, shard.reduction, op.z_loss != 0);
   context.run(op);
-  const auto [loss, statistics] = outputs.reduce();
-  return {loss, entropy, argmax, logsumexp, statistics};
+  const auto [loss, saved_statistics] = outputs.reduce();
+  return {loss, entropy, argmax, logsumexp, saved_statistics};
 }
 
 // Returns the gradients of the input and the soft labels, and this shard's part of the gradient of
 // each row's temperature. With kIsInplace, the first is written over the input instead.
 template <bool kIsInplace>
 std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> differentiate_shard(
-    const Shard& shard, const Tensor& input, const Tensor& statistics,
+    const ShardRecord& shard, const Tensor& input, const Tensor& saved_statistics,
     const OptionalTensor& grad_output, const OptionalTensor& grad_entropy,
     const OutputMask& output_mask) {
   TORCHEXT_CHECK_ARG(output_mask.size() == 3);
@@ -136,7 +146,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> differentiate_shard(
     OpContext context(op, input, "input", shard.dim);
     shard.bind_loss(context, op);
     bind_loss_backward(context, op, VocabParallelMerge::list_statistics(op, op.target_weight_sum),
-                       statistics, *grad_output, shard.options.reduction);
+                       saved_statistics, *grad_output, shard.reduction);
     if (output_mask[1])
       grad_target = context.allocate_like(op.grad_target, {*shard.target, "target"});
     run(context, op);
@@ -146,7 +156,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> differentiate_shard(
     OpContext context(op, input, "input", shard.dim);
     shard.bind_rows(context, op);
     context.bind_statistics(VocabParallelMerge::list_statistics(op, unused_weight_sum),
-                            {statistics, "statistics"});
+                            {saved_statistics, "saved_statistics"});
     if (grad_output && shard.index) {
       const TensorArg grad_log_prob(*grad_output, "grad_output");
       grad_log_prob.check_floating();
@@ -160,31 +170,13 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> differentiate_shard(
   return {grad_input, grad_target, grad_temperature};
 }
 
-// Gives a function whose first parameter is a Shard the signature of its schema.
-template <auto kFunction>
-struct WithShard;
+constexpr auto& vocab_parallel_backward = differentiate_shard<false>;
+constexpr auto& vocab_parallel_backward_ = differentiate_shard<true>;
 
-template <class Result, class... Args, Result (*kFunction)(const Shard&, Args...)>
-struct WithShard<kFunction> {
-  static Result call(const LossOptions& options, Args... args, const OptionalTensor& target,
-                     const OptionalTensor& index, const OptionalTensor& temperature_tensor,
-                     const OptionalTensor& weight, const OptionalTensor& row_mask,
-                     const OptionalTensor& row_weight, const OptionalTensor& weight_at_label,
-                     int64_t dim, int64_t vocab_start, int64_t vocab_size) {
-    return kFunction({target, index, temperature_tensor, weight, row_mask, row_weight,
-                      weight_at_label, dim, vocab_start, vocab_size, options},
-                     args...);
-  }
-};
-
-#define TORCHEXT_SHARD_KERNEL(name, function) \
-  .impl(name, call_boxed<TORCH_BOX(&WithLossOptions<&WithShard<&function>::call>::call)>)
-
-TORCHEXT_REGISTER(
-    TORCHEXT_SHARD_KERNEL("vocab_parallel_reduce", vocab_parallel_reduce)
-        TORCHEXT_SHARD_KERNEL("vocab_parallel_merge", vocab_parallel_merge)
-            TORCHEXT_SHARD_KERNEL("vocab_parallel_backward", differentiate_shard<false>)
-                TORCHEXT_SHARD_KERNEL("vocab_parallel_backward_", differentiate_shard<true>));
+TORCHEXT_REGISTER(TORCHEXT_RECORD_KERNEL(vocab_parallel_reduce)
+                      TORCHEXT_RECORD_KERNEL(vocab_parallel_merge)
+                          TORCHEXT_RECORD_KERNEL(vocab_parallel_backward)
+                              TORCHEXT_RECORD_KERNEL(vocab_parallel_backward_));
 
 }  // namespace
 }  // namespace torchext

@@ -7,30 +7,34 @@
 namespace torchext {
 namespace {
 
-void bind_divergence(OpContext& context, DivergenceParams& params, const Tensor& target,
-                     const OptionalTensor& temperature_tensor, const OptionalTensor& row_mask,
-                     double temperature, std::optional<double> beta, double softcap,
-                     double target_softcap) {
-  params.mode = beta ? DivergenceMode::kJs : DivergenceMode::kKl;
-  params.beta = beta.value_or(0);
-  params.input_softcap = Softcap::make(softcap);
-  params.target_softcap = Softcap::make(target_softcap);
-  context.bind_input_shaped(params.target, {target, "target_logits"});
-  context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);
-  context.bind_row_mask(params, row_mask);
-}
+// DivergenceParams in torchext/_ops/divergence.py.
+struct DivergenceRecord {
+  using Fields = std::tuple<OptionalTensorField, OptionalTensorField, int64_t, int64_t, double,
+                            std::optional<double>, double, double>;
 
-std::tuple<Tensor, OptionalTensor> divergence(const Tensor& input, const Tensor& target,
-                                              const OptionalTensor& temperature_tensor,
-                                              const OptionalTensor& row_mask, int64_t dim,
-                                              int64_t reduction, double temperature,
-                                              std::optional<double> beta, double softcap,
-                                              double target_softcap) {
+  OptionalTensorField temperature_tensor, row_mask;
+  int64_t dim, reduction;
+  double temperature;
+  std::optional<double> beta;
+  double softcap, target_softcap;
+
+  void bind(OpContext& context, DivergenceParams& params, const Tensor& target) const {
+    params.mode = beta ? DivergenceMode::kJs : DivergenceMode::kKl;
+    params.beta = beta.value_or(0);
+    params.input_softcap = Softcap::make(softcap);
+    params.target_softcap = Softcap::make(target_softcap);
+    context.bind_input_shaped(params.target, {target, "target_logits"});
+    context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);
+    context.bind_row_mask(params, row_mask);
+  }
+};
+
+std::tuple<Tensor, OptionalTensor> divergence(const DivergenceRecord& record, const Tensor& input,
+                                              const Tensor& target) {
   DivergenceParams params;
-  OpContext context(params, input, "input_logits", dim);
-  bind_divergence(context, params, target, temperature_tensor, row_mask, temperature, beta, softcap,
-                  target_softcap);
-  LossOutputs outputs(context, params, reduction);
+  OpContext context(params, input, "input_logits", record.dim);
+  record.bind(context, params, target);
+  LossOutputs outputs(context, params, record.reduction);
   params.mode == DivergenceMode::kJs ? context.run_as<JsDiv>(params)
                                      : context.run_as<KlDiv>(params);
   return outputs.reduce();
@@ -38,9 +42,10 @@ std::tuple<Tensor, OptionalTensor> divergence(const Tensor& input, const Tensor&
 
 // Call this after the gradients of the logits are bound. Returns the temperature's gradient.
 OptionalTensor run_backward(OpContext& context, DivergenceBackwardParams& params,
-                            const Tensor& statistics, const Tensor& grad_output, int64_t reduction,
-                            bool needs_grad_temperature) {
-  bind_loss_backward(context, params, params.get_statistics(), statistics, grad_output, reduction);
+                            const Tensor& saved_statistics, const Tensor& grad_output,
+                            int64_t reduction, bool needs_grad_temperature) {
+  bind_loss_backward(context, params, params.get_statistics(), saved_statistics, grad_output,
+                     reduction);
   OptionalTensor grad_temperature;
   if (needs_grad_temperature) {
     grad_temperature = context.allocate_per_row(params.grad_temperature);
@@ -54,45 +59,39 @@ OptionalTensor run_backward(OpContext& context, DivergenceBackwardParams& params
 }
 
 std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> divergence_backward(
-    const Tensor& input, const Tensor& target, const OptionalTensor& temperature_tensor,
-    const OptionalTensor& row_mask, const Tensor& statistics, const Tensor& grad_output,
-    const OutputMask& output_mask, int64_t dim, int64_t reduction, double temperature,
-    std::optional<double> beta, double softcap, double target_softcap) {
+    const DivergenceRecord& record, const Tensor& input, const Tensor& target,
+    const Tensor& saved_statistics, const Tensor& grad_output, const OutputMask& output_mask) {
   TORCHEXT_CHECK_ARG(output_mask.size() == 3);
   DivergenceBackwardParams params;
-  OpContext context(params, input, "input_logits", dim);
-  bind_divergence(context, params, target, temperature_tensor, row_mask, temperature, beta, softcap,
-                  target_softcap);
+  OpContext context(params, input, "input_logits", record.dim);
+  record.bind(context, params, target);
   OptionalTensor grad_input, grad_target;
   if (output_mask[0]) grad_input = context.allocate_like(params.grad_input, context.get_input());
   if (output_mask[1])
     grad_target = context.allocate_like(params.grad_target, {target, "target_logits"});
   return {std::move(grad_input), std::move(grad_target),
-          run_backward(context, params, statistics, grad_output, reduction, output_mask[2])};
+          run_backward(context, params, saved_statistics, grad_output, record.reduction,
+                       output_mask[2])};
 }
 
 // Overwrites each of the logits in output_mask with its gradient.
-OptionalTensor divergence_backward_(const Tensor& input, const Tensor& target,
-                                    const OptionalTensor& temperature_tensor,
-                                    const OptionalTensor& row_mask, const Tensor& statistics,
-                                    const Tensor& grad_output, const OutputMask& output_mask,
-                                    int64_t dim, int64_t reduction, double temperature,
-                                    std::optional<double> beta, double softcap,
-                                    double target_softcap) {
+OptionalTensor divergence_backward_(const DivergenceRecord& record, const Tensor& input,
+                                    const Tensor& target, const Tensor& saved_statistics,
+                                    const Tensor& grad_output, const OutputMask& output_mask) {
   TORCHEXT_CHECK_ARG(output_mask.size() == 3);
   if (output_mask[0]) make_writable(input);
   if (output_mask[1]) make_writable(target);
   DivergenceBackwardParams params;
-  OpContext context(params, input, "input_logits", dim);
-  bind_divergence(context, params, target, temperature_tensor, row_mask, temperature, beta, softcap,
-                  target_softcap);
+  OpContext context(params, input, "input_logits", record.dim);
+  record.bind(context, params, target);
   if (output_mask[0]) context.bind_input_shaped(params.grad_input, context.get_input());
   if (output_mask[1]) context.bind_input_shaped(params.grad_target, {target, "target_logits"});
-  return run_backward(context, params, statistics, grad_output, reduction, output_mask[2]);
+  return run_backward(context, params, saved_statistics, grad_output, record.reduction,
+                      output_mask[2]);
 }
 
-TORCHEXT_REGISTER(TORCHEXT_KERNEL(divergence) TORCHEXT_KERNEL(divergence_backward)
-                      TORCHEXT_KERNEL(divergence_backward_));
+TORCHEXT_REGISTER(TORCHEXT_RECORD_KERNEL(divergence) TORCHEXT_RECORD_KERNEL(divergence_backward)
+                      TORCHEXT_RECORD_KERNEL(divergence_backward_));
 
 }  // namespace
 }  // namespace torchext

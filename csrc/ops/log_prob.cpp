@@ -8,44 +8,50 @@
 namespace torchext {
 namespace {
 
-void bind_options(OpContext& context, LogProbParams& params, const OptionalTensor& index,
-                  const OptionalTensor& temperature_tensor, const OptionalTensor& row_mask,
-                  const OptionalTensor& threshold, const OptionalTensor& tie_end_index,
-                  int64_t ignore_index, bool with_entropy, double temperature, double softcap) {
-  if (index)
-    context.bind_labels(params, {*index, "index"}, ignore_index, /*allow_multiple_indices=*/true);
-  context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);
-  context.bind_row_mask(params, row_mask);
-  bind_threshold(context, params.threshold, threshold, tie_end_index);
-  params.softcap = Softcap::make(softcap);
-  params.has_entropy = with_entropy;
-}
+// LogProbParams in torchext/_ops/log_prob.py.
+struct LogProbRecord {
+  using Fields =
+      std::tuple<OptionalTensorField, OptionalTensorField, OptionalTensorField, OptionalTensorField,
+                 OptionalTensorField, int64_t, int64_t, bool, double, double>;
 
-std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> log_prob(
-    const Tensor& logits, const OptionalTensor& index, const OptionalTensor& temperature_tensor,
-    const OptionalTensor& row_mask, const OptionalTensor& threshold,
-    const OptionalTensor& tie_end_index, int64_t dim, int64_t ignore_index, bool with_entropy,
-    double temperature, double softcap) {
+  OptionalTensorField index, temperature_tensor, row_mask, threshold, tie_end_index;
+  int64_t dim, ignore_index;
+  bool return_entropy;
+  double temperature, softcap;
+
+  void bind(OpContext& context, LogProbParams& params) const {
+    if (index)
+      context.bind_labels(params, {*index, "index"}, ignore_index, /*allow_multiple_indices=*/true);
+    context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);
+    context.bind_row_mask(params, row_mask);
+    bind_threshold(context, params.threshold, threshold, tie_end_index);
+    params.softcap = Softcap::make(softcap);
+    params.has_entropy = return_entropy;
+  }
+};
+
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> log_prob(const LogProbRecord& record,
+                                                                    const Tensor& logits) {
   LogProb op;
-  OpContext context(op, logits, "logits", dim);
-  bind_options(context, op, index, temperature_tensor, row_mask, threshold, tie_end_index,
-               ignore_index, with_entropy, temperature, softcap);
+  OpContext context(op, logits, "logits", record.dim);
+  record.bind(context, op);
   OptionalTensor log_probs, entropy;
-  if (index) {
-    log_probs = empty(TensorArg(*index, "index").sizes, op.compute_dtype, context.get_input());
+  if (record.index) {
+    log_probs =
+        empty(TensorArg(*record.index, "index").sizes, op.compute_dtype, context.get_input());
     context.bind_per_label(op.log_prob, {*log_probs, "log_probs"}, op.label_count);
   }
-  if (with_entropy) entropy = context.allocate_per_row(op.entropy);
-  Tensor statistics = context.allocate_statistics(op.get_statistics());
+  if (record.return_entropy) entropy = context.allocate_per_row(op.entropy);
+  Tensor saved_statistics = context.allocate_statistics(op.get_statistics());
   context.run(op);
-  return {std::move(log_probs), std::move(entropy), std::move(statistics)};
+  return {std::move(log_probs), std::move(entropy), std::move(saved_statistics)};
 }
 
 // Call this after grad_input is bound. Returns the temperature's gradient.
 OptionalTensor run_backward(OpContext& context, LogProbBackward& op, const OptionalTensor& index,
-                            const Tensor& statistics, const OptionalTensor& grad_output,
+                            const Tensor& saved_statistics, const OptionalTensor& grad_output,
                             const OptionalTensor& grad_entropy, bool needs_grad_temperature) {
-  context.bind_statistics(op.get_statistics(), {statistics, "statistics"});
+  context.bind_statistics(op.get_statistics(), {saved_statistics, "saved_statistics"});
   if (grad_output) {
     const TensorArg grad_log_prob(*grad_output, "grad_output");
     grad_log_prob.check_floating();
@@ -63,45 +69,39 @@ OptionalTensor run_backward(OpContext& context, LogProbBackward& op, const Optio
   return grad_temperature;
 }
 
-std::tuple<OptionalTensor, OptionalTensor> log_prob_backward(
-    const Tensor& logits, const OptionalTensor& index, const OptionalTensor& temperature_tensor,
-    const OptionalTensor& row_mask, const OptionalTensor& threshold,
-    const OptionalTensor& tie_end_index, const Tensor& statistics,
-    const OptionalTensor& grad_output, const OptionalTensor& grad_entropy,
-    const OutputMask& output_mask, int64_t dim, int64_t ignore_index, bool with_entropy,
-    double temperature, double softcap) {
+std::tuple<OptionalTensor, OptionalTensor> log_prob_backward(const LogProbRecord& record,
+                                                             const Tensor& logits,
+                                                             const Tensor& saved_statistics,
+                                                             const OptionalTensor& grad_output,
+                                                             const OptionalTensor& grad_entropy,
+                                                             const OutputMask& output_mask) {
   TORCHEXT_CHECK_ARG(output_mask.size() == 2);
   LogProbBackward op;
-  OpContext context(op, logits, "logits", dim);
-  bind_options(context, op, index, temperature_tensor, row_mask, threshold, tie_end_index,
-               ignore_index, with_entropy, temperature, softcap);
+  OpContext context(op, logits, "logits", record.dim);
+  record.bind(context, op);
   OptionalTensor grad_logits;
   if (output_mask[0]) grad_logits = context.allocate_like(op.grad_input, context.get_input());
-  return {std::move(grad_logits),
-          run_backward(context, op, index, statistics, grad_output, grad_entropy, output_mask[1])};
+  return {std::move(grad_logits), run_backward(context, op, record.index, saved_statistics,
+                                               grad_output, grad_entropy, output_mask[1])};
 }
 
 // Overwrites the logits with their gradient.
-OptionalTensor log_prob_backward_(const Tensor& logits, const OptionalTensor& index,
-                                  const OptionalTensor& temperature_tensor,
-                                  const OptionalTensor& row_mask, const OptionalTensor& threshold,
-                                  const OptionalTensor& tie_end_index, const Tensor& statistics,
-                                  const OptionalTensor& grad_output,
-                                  const OptionalTensor& grad_entropy, bool needs_grad_temperature,
-                                  int64_t dim, int64_t ignore_index, bool with_entropy,
-                                  double temperature, double softcap) {
+OptionalTensor log_prob_backward_(const LogProbRecord& record, const Tensor& logits,
+                                  const Tensor& saved_statistics, const OptionalTensor& grad_output,
+                                  const OptionalTensor& grad_entropy,
+                                  const OutputMask& output_mask) {
+  TORCHEXT_CHECK_ARG(output_mask.size() == 2);
   make_writable(logits);
   LogProbBackward op;
-  OpContext context(op, logits, "logits", dim);
-  bind_options(context, op, index, temperature_tensor, row_mask, threshold, tie_end_index,
-               ignore_index, with_entropy, temperature, softcap);
+  OpContext context(op, logits, "logits", record.dim);
+  record.bind(context, op);
   context.bind_input_shaped(op.grad_input, context.get_input());
-  return run_backward(context, op, index, statistics, grad_output, grad_entropy,
-                      needs_grad_temperature);
+  return run_backward(context, op, record.index, saved_statistics, grad_output, grad_entropy,
+                      output_mask[1]);
 }
 
-TORCHEXT_REGISTER(TORCHEXT_KERNEL(log_prob) TORCHEXT_KERNEL(log_prob_backward)
-                      TORCHEXT_KERNEL(log_prob_backward_));
+TORCHEXT_REGISTER(TORCHEXT_RECORD_KERNEL(log_prob) TORCHEXT_RECORD_KERNEL(log_prob_backward)
+                      TORCHEXT_RECORD_KERNEL(log_prob_backward_));
 
 }  // namespace
 }  // namespace torchext

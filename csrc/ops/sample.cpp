@@ -15,51 +15,50 @@ void bind_cap_and_mask(OpContext& context, CapAndMask& cap_and_mask, const Optio
   if (bitmask) cap_and_mask.word_count = TensorArg(*bitmask, "bitmask").sizes.back();
 }
 
-// A per-row option. Its tensor overrides its scalar.
-template <class T>
-struct PerRowOption {
-  const OptionalTensor& tensor;
-  T scalar;
+// SamplingParams in torchext/_sampling.py. Each tensor overrides its scalar.
+struct SamplingRecord {
+  using Fields = std::tuple<OptionalTensorField, OptionalTensorField, OptionalTensorField,
+                            OptionalTensorField, OptionalTensorField, OptionalTensorField, double,
+                            int64_t, double, double, int64_t, int64_t, bool>;
+
+  OptionalTensorField temperature_tensor, top_k_tensor, top_p_tensor, min_p_tensor, seed_tensor,
+      offset_tensor;
+  double temperature;
+  int64_t top_k;
+  double top_p, min_p;
+  int64_t seed, offset;
+  bool has_batch_seed;
+
+  void bind(OpContext& context, LogitSamplingParams& params) const {
+    context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);
+    context.bind_per_row_integer(params.top_k, top_k_tensor, "top_k", top_k);
+    context.bind_per_row_float(params.top_p, top_p_tensor, "top_p", top_p);
+    context.bind_per_row_float(params.min_p, min_p_tensor, "min_p", min_p);
+    context.bind_per_row_integer(params.seed, seed_tensor, "seed", seed);
+    context.bind_per_row_integer(params.seed_offset, offset_tensor, "offset", offset);
+    params.has_batch_seed = has_batch_seed;
+  }
 };
 
-void bind_options(OpContext& context, LogitSamplingParams& params, PerRowOption<double> temperature,
-                  PerRowOption<int64_t> top_k, PerRowOption<double> top_p,
-                  PerRowOption<double> min_p, PerRowOption<int64_t> seed,
-                  PerRowOption<int64_t> offset, bool has_batch_seed) {
-  context.bind_per_row_float(params.temperature, temperature.tensor, "temperature",
-                             temperature.scalar);
-  context.bind_per_row_integer(params.top_k, top_k.tensor, "top_k", top_k.scalar);
-  context.bind_per_row_float(params.top_p, top_p.tensor, "top_p", top_p.scalar);
-  context.bind_per_row_float(params.min_p, min_p.tensor, "min_p", min_p.scalar);
-  context.bind_per_row_integer(params.seed, seed.tensor, "seed", seed.scalar);
-  context.bind_per_row_integer(params.seed_offset, offset.tensor, "offset", offset.scalar);
-  params.has_batch_seed = has_batch_seed;
-}
-
-// Returns the samples and, if `with_threshold`, each row's threshold and tie_end_index.
+// Returns the samples and, if `return_threshold`, each row's threshold and tie_end_index.
 std::tuple<Tensor, OptionalTensor, OptionalTensor> sample(
-    const Tensor& logits, const OptionalTensor& key, const OptionalTensor& bitmask,
-    const OptionalTensor& temperature_tensor, const OptionalTensor& top_k_tensor,
-    const OptionalTensor& top_p_tensor, const OptionalTensor& min_p_tensor,
-    const OptionalTensor& seed_tensor, const OptionalTensor& offset_tensor,
-    std::optional<int64_t> sample_count, std::optional<ScalarType> dtype, bool with_threshold,
-    double softcap, std::optional<int64_t> invalid_index, double temperature, int64_t top_k,
-    double top_p, double min_p, int64_t seed, int64_t offset, bool has_batch_seed) {
+    const SamplingRecord& record, const Tensor& logits, const OptionalTensor& key,
+    const OptionalTensor& bitmask, std::optional<int64_t> sample_count,
+    std::optional<ScalarType> dtype, bool return_threshold, double softcap,
+    std::optional<int64_t> invalid_index) {
   LogitSamplingParams params;
   OpContext context(params, logits, "logits", -1);
-  bind_options(context, params, {temperature_tensor, temperature}, {top_k_tensor, top_k},
-               {top_p_tensor, top_p}, {min_p_tensor, min_p}, {seed_tensor, seed},
-               {offset_tensor, offset}, has_batch_seed);
+  record.bind(context, params);
   bind_cap_and_mask(context, params.cap_and_mask, bitmask, softcap, params.class_count);
   params.allows_invalid_rows = invalid_index.has_value();
   params.invalid_index = invalid_index.value_or(0);
   const Tensor samples = allocate_samples(context, params, key, sample_count, dtype);
   OptionalTensor threshold, tie_end_index;
-  if (with_threshold) {
+  if (return_threshold) {
     threshold = context.allocate_per_row(params.threshold);
     tie_end_index = context.allocate_per_row(params.tie_end_index, Dtype::kInt64);
   }
-  if (params.sample_count > 0 || with_threshold)
+  if (params.sample_count > 0 || return_threshold)
     context.launch([&] { launch_sampler(params, context); });
   return {samples, threshold, tie_end_index};
 }
@@ -98,13 +97,11 @@ Tensor sum_draft_probs(const Tensor& draft_probs) {
 
 // Returns the tokens and accepted_count. The context's rows are the requests, so that each has one
 // value of every option, and positions are a second coordinate that the backends iterate over.
-std::tuple<Tensor, Tensor> verify_draft_tokens(
-    const Tensor& target_logits, const OptionalTensor& key, const Tensor& draft_tokens,
-    const OptionalTensor& draft_probs, const OptionalTensor& temperature_tensor,
-    const OptionalTensor& top_k_tensor, const OptionalTensor& top_p_tensor,
-    const OptionalTensor& min_p_tensor, const OptionalTensor& seed_tensor,
-    const OptionalTensor& offset_tensor, double temperature, int64_t top_k, double top_p,
-    double min_p, int64_t seed, int64_t offset, bool has_batch_seed) {
+std::tuple<Tensor, Tensor> verify_draft_tokens(const SamplingRecord& record,
+                                               const Tensor& target_logits,
+                                               const OptionalTensor& key,
+                                               const Tensor& draft_tokens,
+                                               const OptionalTensor& draft_probs) {
   const TensorArg target(target_logits, "target_logits"), tokens(draft_tokens, "draft_tokens");
   TORCHEXT_CHECK_ARG(target.get_rank() == 3 && tokens.get_rank() == 2);
   TORCHEXT_CHECK_ARG(!is_floating(tokens.dtype) && tokens.dtype != Dtype::kBool);
@@ -123,9 +120,7 @@ std::tuple<Tensor, Tensor> verify_draft_tokens(
   }
   const Tensor first_logits = torch::stable::select(target_logits, 1, 0);
   OpContext context(params, first_logits, "target_logits", -1);
-  bind_options(context, params, {temperature_tensor, temperature}, {top_k_tensor, top_k},
-               {top_p_tensor, top_p}, {min_p_tensor, min_p}, {seed_tensor, seed},
-               {offset_tensor, offset}, has_batch_seed);
+  record.bind(context, params);
   const Tensor samples = allocate_samples(context, params, key, target.sizes[1], std::nullopt);
   const Tensor accepted_count =
       context.allocate_per_row(params.draft.accepted_count, Dtype::kInt64);
@@ -136,8 +131,8 @@ std::tuple<Tensor, Tensor> verify_draft_tokens(
   return {samples, accepted_count};
 }
 
-TORCHEXT_REGISTER(TORCHEXT_KERNEL(sample) TORCHEXT_KERNEL(cap_and_mask)
-                      TORCHEXT_KERNEL(verify_draft_tokens));
+TORCHEXT_REGISTER(TORCHEXT_RECORD_KERNEL(sample) TORCHEXT_KERNEL(cap_and_mask)
+                      TORCHEXT_RECORD_KERNEL(verify_draft_tokens));
 
 }  // namespace
 }  // namespace torchext

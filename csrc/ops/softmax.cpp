@@ -77,7 +77,8 @@ Tensor softmax_grad_temperature(const Tensor& grad_output, const Tensor& input,
                                 const OptionalTensor& mask, const OptionalTensor& lengths,
                                 const OptionalTensor& threshold,
                                 const OptionalTensor& tie_end_index, const OptionalTensor& bias,
-                                int64_t dim, int64_t mode, double temperature, double softcap) {
+                                std::optional<ScalarType> /*dtype*/, int64_t dim, int64_t mode,
+                                double temperature, double softcap) {
   SoftmaxGradTemperature op;
   OpContext context(op, input, "input", dim);
   context.bind_input_shaped(op.grad_output, {grad_output, "grad_output"});

@@ -19,9 +19,9 @@ std::tuple<Tensor, Tensor, OptionalTensor> top_log_probs(const Tensor& logits,
   params.softcap = Softcap::make(softcap);
   Tensor log_probs = context.allocate_per_row(params.log_prob, {}, k);
   Tensor index = context.allocate_per_row(params.index, Dtype::kInt64, k);
-  Tensor statistics = context.allocate_statistics({&params.row_max, &params.tail_sum});
+  Tensor saved_statistics = context.allocate_statistics({&params.row_max, &params.tail_sum});
   context.launch([&] { launch_top_log_probs(params, context); });
-  return {std::move(log_probs), std::move(index), std::move(statistics)};
+  return {std::move(log_probs), std::move(index), std::move(saved_statistics)};
 }
 
 TORCHEXT_REGISTER(TORCHEXT_KERNEL(top_log_probs));

@@ -49,7 +49,7 @@ def test_only_the_stable_abi_is_imported(library):
 
 
 @on_x86
-@pytest.mark.slow
+@pytest.mark.other_builds
 @pytest.mark.parametrize(("capability", "name"), [("default", "SSE2"), ("avx2", "AVX2")])
 def test_fallback_instruction_set(capability, name):
     if torch.backends.cpu.get_cpu_capability().lower() in (capability, "default"):
@@ -62,7 +62,7 @@ def test_fallback_instruction_set(capability, name):
     run_tests("each_instruction_set", "--backends=cpu", **environment)
 
 
-@pytest.mark.slow
+@pytest.mark.other_builds
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() != "AVX2", reason="needs AVX2 as the widest set"
 )
@@ -74,7 +74,7 @@ def test_avx512_source_on_avx2(tmp_path):
 
 
 @on_x86
-@pytest.mark.slow
+@pytest.mark.other_builds
 @skip_without_program("qemu-x86_64")
 def test_processor_without_avx():
     code = "from torchext.__main__ import main; sys.exit(main())"
@@ -86,7 +86,7 @@ def test_processor_without_avx():
 
 
 @on_x86
-@pytest.mark.slow
+@pytest.mark.other_builds
 @skip_without_program("aarch64-linux-gnu-g++")
 @skip_without_program("qemu-aarch64")
 def test_neon():
@@ -95,7 +95,7 @@ def test_neon():
     run_tests("each_instruction_set and not accuracy_only", "--backends=cpu", "--neon=3000")
 
 
-@pytest.mark.sanitizers
+@pytest.mark.other_builds
 @pytest.mark.parametrize("kernels", ["cpu", "emulator"])
 def test_under_the_sanitizers(kernels, tmp_path):
     library = build_sanitized_library(kernels)

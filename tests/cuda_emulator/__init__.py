@@ -8,11 +8,12 @@ import re
 from types import SimpleNamespace
 from unittest import mock
 
+import example  # noqa: F401  Defines the last operator.
 import torch
 from helpers.builds import build_emulator
 
-import torchext.distributed  # noqa: F401  Defines the last operators.
 from torchext._library import _make_direct_call
+from torchext._operator import Operator
 
 # Multiprocessors, bytes of shared memory for a block, and the largest cluster.
 GPUS = {
@@ -52,8 +53,11 @@ def _find_direct_calls():
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
         namespace, _, name = name.partition("::")
         if namespace == "torchext":
-            op = getattr(torch.ops.torchext, name).default
-            direct_calls[op] = op.direct_calls[0] and _make_direct_call(library, name), None
+            operator = Operator.instances[name]
+            direct_calls[operator] = (
+                operator.direct_calls[0] and _make_direct_call(library, name),
+                None,
+            )
     return direct_calls
 
 
@@ -63,7 +67,8 @@ def use_emulator():
     key = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
     with contextlib.ExitStack() as cleanup:
         redirects = cleanup.enter_context(torch.library._scoped_library("torchext", "IMPL"))
-        for op, direct_calls in _find_direct_calls().items():
+        for operator, direct_calls in _find_direct_calls().items():
+            op = operator.op
             redirects.impl(op, functools.partial(op.redispatch, key), "CPU", allow_override=True)
-            cleanup.enter_context(mock.patch.object(op, "direct_calls", direct_calls))
+            cleanup.enter_context(mock.patch.object(operator, "direct_calls", direct_calls))
         yield

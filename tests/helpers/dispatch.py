@@ -20,8 +20,8 @@ def use_default_device(device):
 
 
 def force_dispatcher():
-    return mock.patch("torchext._autograd.is_dispatcher_observed", return_value=True)
+    return mock.patch("torchext._operator.is_dispatcher_observed", return_value=True)
 
 
 def forbid_dispatcher():
-    return mock.patch("torchext._autograd.call_skipping_autograd", side_effect=AssertionError)
+    return mock.patch("torchext._operator.call_skipping_autograd", side_effect=AssertionError)

@@ -4,18 +4,16 @@ from itertools import accumulate
 
 import torch
 
-from torchext.distributed._collectives import VocabShard
-from torchext.distributed._shard_kernels import ShardKernels
+from torchext._sharding.collectives import VocabShard
+from torchext._sharding.kernels import ShardKernels
 
 
-def merge_shards(logits, sizes, tensors, options, with_statistics=True):
+def merge_shards(logits, sizes, params):
     """Return each shard's kernels, and the merged outputs."""
     kernels = []
     for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False):
-        shard, local = VocabShard(start, sum(sizes), ""), tensors
-        if tensors.target is not None and tensors.target.is_floating_point():
-            local = tensors._replace(target=tensors.target.narrow(-1, start, size))
-        input = logits.detach().narrow(-1, start, size).clone()
-        kernels.append(ShardKernels(input, local, -1, shard, options))
-    states = torch.stack([x.reduce(with_statistics) for x in kernels])
-    return kernels, kernels[0].merge(states, with_statistics)
+        shard, local = VocabShard(start, sum(sizes)), params
+        if params.target is not None and params.target.is_floating_point():
+            local = params._replace(target=params.target.narrow(-1, start, size))
+        kernels.append(ShardKernels(logits.detach().narrow(-1, start, size).clone(), local, shard))
+    return kernels, kernels[0].merge(torch.stack([x.reduce() for x in kernels]))

@@ -15,6 +15,7 @@ import torchext as te
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch 2.16")
 
 
+@pytest.mark.backends("cpu", "emulator", "cuda")
 @pytest.mark.parametrize("name", sorted(ROW_OP_CASES.keys() - {"inplace_backward"}))
 def test_same_bits_as_through_the_dispatcher(device, name):
     arguments = make_inputs(dtype=torch.float32)

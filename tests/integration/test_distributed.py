@@ -17,8 +17,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
+from torchext._sharding import collectives
 from torchext.distributed import (
-    _collectives,
     vocab_parallel_cross_entropy,
     vocab_parallel_linear_cross_entropy,
     vocab_parallel_linear_log_prob,
@@ -181,7 +181,7 @@ def check_any_kernel_error_reaches_every_rank(rank_count):
 def check_device_assertion_on_uneven_shards(rank_count):
     """Sends CPU tensors down the GPU's path, where `_assert_async` raises at once."""
     x, labels = make_batch(6)
-    with mock.patch.object(_collectives, "_check_statuses", _collectives._assert_statuses):
+    with mock.patch.object(collectives, "_check_statuses", collectives._assert_statuses):
         vocab_parallel_cross_entropy(x, labels)
         with pytest.raises(RuntimeError, match="the shards must cover"):
             vocab_parallel_cross_entropy(x[..., : 5 if dist.get_rank() else 6], labels)
@@ -231,7 +231,7 @@ def test_ranks_agree_with_one_process(device, tmp_path):
     ],
 )
 def test_shard_coverage(device, ranges, sizes, expected):
-    assert _collectives._is_tiling(*torch.tensor(ranges).T, torch.tensor(sizes)) == expected
+    assert collectives._is_tiling(*torch.tensor(ranges).T, torch.tensor(sizes)) == expected
 
 
 @pytest.mark.backends("cuda")

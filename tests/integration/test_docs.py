@@ -70,7 +70,7 @@ def test_signatures_in_the_reference():
 
 def test_commands_in_the_docs_exist():
     commands = "".join(find_blocks(page, "sh") for page in PAGES)
-    targets = re.findall(r"^make (\w+)", commands, re.M)
+    targets = re.findall(r"^make (\w[\w-]*)", commands, re.M)
     subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
     scripts = re.findall(r"^python (\w\S*)", commands, re.M)
     assert targets
@@ -80,7 +80,8 @@ def test_commands_in_the_docs_exist():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_docs(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []

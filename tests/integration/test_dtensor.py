@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import inspect
 import os
 from collections import Counter
 from itertools import product
@@ -20,7 +19,6 @@ from torch.profiler import profile
 from torch.utils._pytree import tree_leaves
 
 import torchext as te
-from torchext.distributed import _sharded_call
 
 REPLICATED = Replicate(), Replicate()
 ROWS_AND_CLASSES = Shard(0), Shard(-1)
@@ -289,7 +287,7 @@ def check_errors(mesh):
     for message, function, *arguments in cases:
         with pytest.raises((ValueError, TypeError, IndexError), match=message):
             function(*arguments)
-    with pytest.raises(ValueError, match="linear_bias must match the 7 classes"):
+    with pytest.raises(ValueError, match="linear_bias must have one entry for each of 7"):
         te.linear_log_prob(logits, weight, labels, linear_bias=torch.zeros(8))
 
 
@@ -338,11 +336,6 @@ def test_four_ranks_agree_with_one_process(tmp_path):
     torch.multiprocessing.start_processes(
         run_rank, (tmp_path / "store",), 4, start_method="forkserver"
     )
-
-
-def test_every_function_has_a_rule():
-    functions = {name for name in te.__all__ if inspect.isfunction(getattr(te, name))}
-    assert functions == _sharded_call._RULES.keys()
 
 
 def test_plain_tensors_do_not_import_dtensor():

@@ -89,7 +89,7 @@ def test_errors():
             te.softmax(x, -1, bias=bias)
     with pytest.raises(ValueError, match="ragged dim 1, lengths"):
         te.softmax(x, 1, lengths=1)
-    with pytest.raises(NotImplementedError, match=r"entropy does not take nested.*values\(\)"):
+    with pytest.raises(NotImplementedError, match=r"only as the input of a softmax.*values\(\)"):
         te.entropy(x)
 
 

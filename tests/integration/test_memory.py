@@ -10,7 +10,7 @@ from memory import peak_bytes
 
 import torchext as te
 from torchext._library import get_workspace_bytes
-from torchext._linear import layer
+from torchext._linear import head
 
 MAX_PER_ROW_BYTES = 16
 MAX_SCALAR_BYTES = {"cpu": 64, "cuda": 8 * 512}  # CUDA allocates in blocks of 512 bytes.
@@ -63,7 +63,7 @@ def test_linear_peak_memory(device, function):
 def test_linear_peak_memory_is_at_most_unfused(
     device, monkeypatch, class_count, row_count, dtype, has_fast_matmul, ignored_fraction
 ):
-    monkeypatch.setattr(layer, "has_fast_cpu_matmul", lambda _: has_fast_matmul)
+    monkeypatch.setattr(head, "has_fast_cpu_matmul", lambda _: has_fast_matmul)
     # The bound excludes oneDNN's workspaces, whose sizes depend on the processor.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x, weight = (make_logits(count, 160, dtype=dtype) for count in (row_count, class_count))

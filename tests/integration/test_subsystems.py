@@ -22,7 +22,6 @@ from torch._inductor.utils import _unstable_customized_partition_wrapper
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchext as te
-from torchext._ops.cross_entropy import LossOptions
 
 # These have no decomposition into ATen operators.
 KERNEL_ONLY_CASES = {
@@ -176,39 +175,18 @@ def check_copy_on_write(op, arguments):
 
 def test_mutating_kernels_do_not_write_to_the_source_of_a_lazy_clone(device):
     x, y, _ = (x.detach() for x in make_inputs())
-    labels, one = make_labels(x), x.new_ones(())
-    ops, loss_options = torch.ops.torchext, (-1, *LossOptions())
-    loss = x, labels, None, None, None, None
-    log_prob, log_prob_options = (x, labels, None, None, None, None), (-1, -100, False, 1.0, 0.0)
-    divergence, divergence_options = (x, y, None, None), (-1, 0, 1.0, None, 0.0, 0.0)
-    calls = {
-        ops.apply_penalties_: (x, labels[:, None], *[None] * 6, 0, 2.0, 1.0, 1.0),
-        ops.cross_entropy_with_gradient_: (*loss, one, False, [False] * 2, *loss_options),
-        ops.cross_entropy_backward_: (
-            *loss,
-            ops.cross_entropy(*loss, False, True, *loss_options)[-1],
-            one,
-            [False] * 2,
-            *loss_options,
-        ),
-        ops.log_prob_backward_: (
-            *log_prob,
-            ops.log_prob(*log_prob, *log_prob_options)[-1],
-            x.new_ones(3),
-            None,
-            False,
-            *log_prob_options,
-        ),
-        ops.divergence_backward_: (
-            *divergence,
-            ops.divergence(*divergence, *divergence_options)[-1],
-            one,
-            [True, True, False],
-            *divergence_options,
-        ),
-    }
-    for op, arguments in calls.items():
-        check_copy_on_write(op.default, arguments)
+    labels, weight = make_labels(x) % 3, y.requires_grad_()
+    with OpRecorder() as recorder:
+        te.apply_penalties(x.clone(), labels[:, None], repetition_penalty=2.0, inplace=True)
+        te.cross_entropy(x + y, labels, inplace_backward=True).backward()
+        te.linear_cross_entropy(x, weight, labels).backward()
+        te.linear_log_prob(x, weight, labels).sum().backward()
+        for reverse in False, True:
+            te.linear_kl_div(x, weight, 2 * x, x, reverse=reverse).backward()
+    calls = [call for call in recorder.calls if call.op._schema.is_mutable]
+    assert len({call.op for call in calls}) == 5
+    for op, arguments, _ in calls:
+        check_copy_on_write(op, tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
 
 
 def make_decoding_inputs():

@@ -47,19 +47,10 @@ def test_is_dispatcher_observed():
     assert torch.func.vmap(lambda x: x * compat.is_dispatcher_observed())(torch.ones(1)) == 1
 
 
-def test_is_mutating():
-    assert compat.is_mutating(torch.ops.aten.neg_.default)
-    assert not compat.is_mutating(torch.ops.aten.neg.default)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_has_fast_cpu_matmul(dtype):
     assert compat.has_fast_cpu_matmul(torch.float32)
     assert type(compat.has_fast_cpu_matmul(dtype)) is bool
-
-
-def test_get_output_count():
-    assert compat.get_output_count(torch.ops.aten.sort.default) == 2
 
 
 def test_get_fast_apply():

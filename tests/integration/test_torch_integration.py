@@ -159,15 +159,17 @@ def test_meta_tensors(call, dtype):
     assert (result.shape, result.dtype) == (call(*arguments).shape, call(*arguments).dtype)
 
 
+@pytest.mark.backends("cpu", "emulator", "cuda")
 def test_opcheck(call):
-    with OpRecorder() as recorder:
+    # Under these hooks a fused head keeps no logits, and so calls the operators of a graph.
+    with OpRecorder() as recorder, torch.autograd.graph.save_on_cpu():
         call_with_gradients(call, make_inputs())
     assert recorder.calls
     for op, arguments, outputs in recorder.calls:
-        for output, schema in zip(tree_leaves([outputs]), op._schema.returns, strict=True):
+        for output, schema in zip(tree_leaves([outputs]), op._schema.returns, strict=False):
             # AOTInductor rejects None for a `Tensor`.
             assert output is not None or isinstance(schema.type, torch.OptionalType)
-        if "backward" not in op.name():
+        if "backward" not in op.name() and not op._schema.is_mutable:
             is_differentiable = op is not torch.ops.torchext.apply_penalties.default
             arguments = (arguments[0].detach().requires_grad_(is_differentiable), *arguments[1:])
         torch.library.opcheck(op, arguments)

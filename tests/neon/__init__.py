@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers.builds import build_neon_server
 
-import torchext.distributed  # noqa: F401  Defines the last operators.
+import torchext  # noqa: F401  Defines the operators.
 
 WORD, OPTIONAL, LIST, TENSOR = range(4)  # ValueKind in server.cpp.
 LIBTORCH = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
@@ -118,7 +118,7 @@ def use_neon(max_element_count):
     with (
         torch.library._scoped_library("torchext", "IMPL") as redirects,
         # A call that bypassed the dispatcher would run the host's kernel.
-        mock.patch("torchext._autograd.is_dispatcher_observed", lambda: True),
+        mock.patch("torchext._operator.is_dispatcher_observed", lambda: True),
     ):
         for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
             if name.startswith("torchext::"):

@@ -7,8 +7,7 @@ from helpers.inputs import apply_layout
 from helpers.shards import merge_shards
 
 import torchext
-from torchext._ops.cross_entropy import LossOptions
-from torchext.distributed._shard_kernels import LossTensors
+from torchext._sharding.kernels import ShardParams
 
 pytestmark = pytest.mark.each_instruction_set
 
@@ -132,11 +131,11 @@ def test_linear(device, variant, chunk_size):
 @pytest.mark.parametrize("is_log_prob", [False, True])
 def test_sharded_classes(device, is_log_prob):
     x, labels = make_rows(1000)
-    tensors = LossTensors(index=labels.unsqueeze(1)) if is_log_prob else LossTensors(labels)
-    kernels, merged = merge_shards(x, [600, 0, 1, 399], tensors, LossOptions(), False)
+    params = ShardParams(index=labels.unsqueeze(1)) if is_log_prob else ShardParams(labels)
+    kernels, merged = merge_shards(x, [600, 0, 1, 399], params)
     expected = compute_expected_losses(x.double(), labels) * (-1 if is_log_prob else 1)
     assert_rows_close(merged.values, expected)
-    arguments = merged.statistics, torch.ones_like(merged.values), None, (True, False, False)
+    arguments = merged.saved_statistics, torch.ones_like(merged.values), None, (True, False, False)
     gradient = torch.cat([shard.compute_gradients(*arguments)[0] for shard in kernels], 1)
     assert_rows_close(gradient, *torch.autograd.grad(expected.sum(), x))
 

@@ -522,6 +522,7 @@ def test_gradient_of_large_divergence(device):
     )
 
 
+@pytest.mark.parametrize("dispatch_path", ["kernel"], indirect=True)
 def test_empty_result_takes_no_loop_over_rows(device):
     x = torch.empty(2**40, 0, requires_grad=True)
     for function in torchext.softmax, torchext.log_softmax:

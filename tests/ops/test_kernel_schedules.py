@@ -67,7 +67,7 @@ CPU_THRESHOLDS = {
     "kMaxInnerClassStride": ((10, 300), 0, torch.float32, "permuted"),
     "kMaxInnerClassStride, halved": ((5, 300), 0, torch.float32, "permuted"),
     "kMaxCachedClassCount": ((35, 2048), 1, torch.float32, "permuted"),
-    "kMaxBatchPrefetchClassCount": ((5, 256), 1, torch.float32, "permuted"),
+    "kMaxBatchPrefetchClassCount": ((35, 256), 1, torch.float32, "permuted"),
     "kMaxTwoPassBatchBytes": ((3, 2048), 1, torch.float32, "contiguous"),
     "kMinParallelCost": ((15, 1024), 0, torch.float32, "contiguous"),
     "kMinSplitCost": ((1, 32762), 1, torch.float32, "contiguous"),

@@ -12,7 +12,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchext
-from torchext._linear.layer import LayerGradients
+from torchext._linear.head import GradientSums
 
 
 def to_float64_leaves(*tensors):
@@ -356,7 +356,7 @@ def test_every_backward_pass_multiplies_the_same_rows(
 
     def run_backward_pass():
         with mock.patch.object(
-            LayerGradients, "accumulate", autospec=True, side_effect=LayerGradients.accumulate
+            GradientSums, "accumulate", autospec=True, side_effect=GradientSums.accumulate
         ) as accumulate:
             gradients = torch.autograd.grad(losses, (x, weight), grad_output, retain_graph=True)
         all_rows = torch.arange(row_count)
@@ -432,8 +432,7 @@ def test_invalid_class_weight_names_the_argument(shape, dtype, message, reductio
         (
             "log_prob",
             None,
-            "linear_log_prob reduce_targets log_prob "
-            "linear_log_prob_backward_from_logits log_prob log_prob_backward_",
+            "reduce_targets log_prob log_prob log_prob_backward_",
         ),
     ],
 )

@@ -12,7 +12,7 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchext
-from torchext._linear import layer
+from torchext._linear import head
 
 requires_torch_function = pytest.mark.skipif(
     not hasattr(F, "linear_cross_entropy"), reason="this torch has no linear_cross_entropy"
@@ -93,7 +93,7 @@ def test_float32_kernels_overwrite_the_logits(device, class_count, chunk_size):
 @pytest.mark.parametrize(("hidden_size", "class_count"), [(8, 70), (40, 70), (40, 6)])
 def test_float32_logits(device, monkeypatch, hidden_size, class_count, dtype, chunk_size, is_fast):
     """Both ways to multiply on a CPU, whichever this one would select."""
-    monkeypatch.setattr(layer, "has_fast_cpu_matmul", lambda _: is_fast)
+    monkeypatch.setattr(head, "has_fast_cpu_matmul", lambda _: is_fast)
     x, weight, bias, labels = make_linear_inputs((21,), hidden_size, class_count, dtype)
     rtol = 4 * RELATIVE_TOLERANCE[dtype]
     options = {"linear_bias": bias, "logit_scale": 0.3, "chunk_size": chunk_size}
@@ -164,8 +164,10 @@ def test_flop_count_follows_the_rows_multiplied(device, name, chunk_size, skip_i
     x, weight, _, _ = make_linear_inputs((20,))
     call, matmul_counts = MASKED_CALLS[name]
     options = {"chunk_size": chunk_size, "skip_ignored_rows": skip_ignored_rows}
-    with profile(record_shapes=True) as trace, FlopCounterMode(display=False) as counter:
-        call(x, weight, torch.arange(20) % 4 == 1, **options).backward()
+    trace, counter = profile(record_shapes=True), FlopCounterMode(display=False)
+    for observer in trace, counter:  # The profiler would see a call again inside the mode.
+        with observer:
+            call(x, weight, torch.arange(20) % 4 == 1, **options).backward()
     shapes = [event.input_shapes for event in trace.events() if event.name == "aten::addmm"]
     executed = sum(2 * m * k * n for _, (m, k), (_, n), *_ in shapes)
     is_skipped = device == "cpu" if skip_ignored_rows is None else skip_ignored_rows

@@ -5,7 +5,7 @@ import torch
 from helpers.assertions import assert_values_equal
 from helpers.inputs import DTYPES, apply_layout
 
-from torchext._ops.reduce_targets import reduce_targets
+from torchext._ops.reduce_targets import REDUCE_TARGETS, TargetArguments
 
 pytestmark = [pytest.mark.each_instruction_set, pytest.mark.memory_safety]
 
@@ -25,16 +25,21 @@ def test_inverse_divisors(device, layout, row_shape, dtype):
         (None, len(valid_labels)),
         (weight, weight.double()[valid_labels].sum().item()),
     ):
-        actual = reduce_targets(logits, apply_layout(labels, layout), None, -100, class_weight)
+        actual = REDUCE_TARGETS(
+            TargetArguments(
+                logits, apply_layout(labels, layout), weight=class_weight, ignore_index=-100
+            )
+        )
         assert_values_equal(actual, [1 / total_weight, 1 / len(valid_labels)])
 
 
 @pytest.mark.parametrize("row_count", [0, 3])
 def test_zero_valid_rows(device, row_count):
     labels = torch.full((row_count,), -100)
-    assert_values_equal(reduce_targets(torch.ones(row_count, 5), labels, None, -100), [0, 0])
+    arguments = TargetArguments(torch.ones(row_count, 5), labels, ignore_index=-100)
+    assert_values_equal(REDUCE_TARGETS(arguments), [0, 0])
 
 
 def test_opcheck(device):
-    tensors = torch.ones(3, 5), torch.arange(3), torch.ones(3), torch.rand(5), None, None
-    torch.library.opcheck(torch.ops.torchext.reduce_targets.default, (*tensors, -1, -100))
+    arguments = TargetArguments(torch.ones(3, 5), torch.arange(3), torch.ones(3), torch.rand(5))
+    torch.library.opcheck(REDUCE_TARGETS.op, tuple(arguments))

@@ -5,18 +5,16 @@ from math import inf, nan
 import pytest
 import torch
 from helpers.op_cases import OpRecorder, concatenate_outputs
+from helpers.shards import merge_shards
 from torch.utils._pytree import tree_leaves
 
 import torchext as te
-from torchext._ops.cross_entropy import LossOptions
-from torchext.distributed._collectives import VocabShard
-from torchext.distributed._shard_kernels import LossTensors, ShardKernels
+from torchext._sharding.kernels import ShardParams
 
 
 def reduce_shard(x, labels, is_valid):
-    shard, options = VocabShard(0, x.shape[1], ""), LossOptions(label_smoothing=0.1)
-    kernels = ShardKernels(x, LossTensors(labels), -1, shard, options)
-    return kernels.merge(kernels.reduce(True)[None], True)
+    params = ShardParams(labels, return_statistics=True, label_smoothing=0.1)
+    return merge_shards(x, [x.shape[1]], params)
 
 
 CASES = {

@@ -1,12 +1,13 @@
-"""Checks the arguments that describe a linear layer and its chunks."""
+"""The arguments that describe a fused head and its chunks."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext._library import SymInt
+from torchext._records import ClassFirst, RowShaped, SymInt
 from torchext._row_layout import RowLayout, check_floating
+from torchext._sharding.collectives import VocabShard
 from torchext._validation import (
     check_dtype,
     check_not_nested,
@@ -17,22 +18,39 @@ from torchext._validation import (
 )
 
 
-class LinearOptions(NamedTuple):
-    dtype: torch.dtype  # Of the matmuls' operands.
-    has_float32_logits: bool  # Although that dtype has 16 bits.
+class HeadArguments(NamedTuple):
+    input: RowShaped
+    linear_weight: ClassFirst
+    linear_bias: ClassFirst | None
+    matmul_dtype: torch.dtype
+    has_float32_logits: bool  # The logits have the matmul's dtype otherwise.
     logit_scale: float
+
+
+class LinearArguments[Params](NamedTuple):
+    head: HeadArguments
+    params: Params  # The loss's own record, as its unfused operator takes it.
     skip_ignored_rows: bool
     chunk_size: SymInt  # 0 selects the default.
+    shard: VocabShard
 
 
-def check_layer(
+class WeightShard(NamedTuple):
+    """`torchext.distributed` passes this to a public function in place of `linear_weight`."""
+
+    linear_weight: Tensor
+    shard: VocabShard
+
+
+def parse_head(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     logit_dtype: torch.dtype | None,
+    logit_scale: float = 1.0,
     prefix: str = "",
-) -> torch.dtype:
-    """Return the dtype of the matmul's operands. `prefix` is that of the parameter names."""
+) -> HeadArguments:
+    """`prefix` starts the names of the parameters in an error message."""
     check_tensor(f"{prefix}input", input)
     check_tensor(f"{prefix}linear_weight", weight)
     if bias is not None:
@@ -67,7 +85,13 @@ def check_layer(
                     f"{name} must be {input.dtype} like {prefix}input, got {tensor.dtype}"
                     + ", which needs logit_dtype=torch.float32" * is_wider
                 )
-    return torch.promote_types(dtype, _get_autocast_dtype(weight))
+    logit_scale = to_float("logit_scale", logit_scale)
+    if not 1e-30 <= abs(logit_scale) <= 1e30:
+        raise ValueError(f"logit_scale must have a magnitude in [1e-30, 1e30], got {logit_scale}")
+    matmul_dtype = torch.promote_types(dtype, _get_autocast_dtype(weight))
+    return HeadArguments(
+        input, weight, bias, matmul_dtype, logit_dtype == torch.float32, logit_scale
+    )
 
 
 def _get_autocast_dtype(tensor: Tensor) -> torch.dtype:
@@ -77,33 +101,23 @@ def _get_autocast_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
-def select_chunk_size(chunk_size: int | None, options: Any) -> int | None:
+def parse_chunk_size(chunk_size: int | None, options: Any = None) -> int:
     if options is not None and not hasattr(options, "batch_chunk_size"):
         raise TypeError(f"options must be a torch.nn.LinearCrossEntropyOptions, got {options!r}")
-    return options.batch_chunk_size if chunk_size is None and options is not None else chunk_size
-
-
-def parse_linear_options(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    logit_scale: float,
-    logit_dtype: torch.dtype | None,
-    skip_ignored_rows: bool | None,
-    chunk_size: int | None,
-) -> LinearOptions:
-    dtype = check_layer(input, weight, bias, logit_dtype)
-    logit_scale = to_float("logit_scale", logit_scale)
-    if not 1e-30 <= abs(logit_scale) <= 1e30:
-        raise ValueError(f"logit_scale must have a magnitude in [1e-30, 1e30], got {logit_scale}")
+    if chunk_size is None and options is not None:
+        chunk_size = options.batch_chunk_size
     if chunk_size is not None and (chunk_size := to_int("chunk_size", chunk_size)) < 1:
         raise ValueError(f"chunk_size must be None or at least 1, got {chunk_size}")
+    return 0 if chunk_size is None else chunk_size
+
+
+def parse_skip_ignored_rows(skip_ignored_rows: bool | None, input: Tensor) -> bool:
     if skip_ignored_rows is None:  # Counting the rows would wait for a GPU.
-        skip_ignored_rows = input.is_cpu
-    return LinearOptions(
-        dtype,
-        logit_dtype == torch.float32,
-        logit_scale,
-        to_bool("skip_ignored_rows", skip_ignored_rows),
-        0 if chunk_size is None else chunk_size,
-    )
+        return input.is_cpu
+    return to_bool("skip_ignored_rows", skip_ignored_rows)
+
+
+def split_weight_shard(linear_weight: Tensor | WeightShard) -> WeightShard:
+    if isinstance(linear_weight, WeightShard):
+        return linear_weight
+    return WeightShard(linear_weight, VocabShard())

@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._autograd import Gradients, call_below_autograd, register_differentiable
+from torchext._autograd import Gradients, arrange_gradients
 from torchext._decompositions import apply_softcap, make_class_indices, multiply_or_zero
-from torchext._library import define_op
+from torchext._operator import Operator
+from torchext._records import Broadcast, LogitShaped
 from torchext._row_layout import RowLayout
+from torchext._torch_compat import get_fast_apply
 from torchext._validation import get_compute_dtype
 
 _CLASSES_PER_WORD = 32
 
 
-class CapAndMaskOptions(NamedTuple):
+class _CapAndMaskArguments(NamedTuple):
+    logits: LogitShaped
+    bitmask: Broadcast | None
     softcap: float
 
 
@@ -39,39 +43,35 @@ def check_bitmask(layout: RowLayout, bitmask: Tensor | None) -> None:
         )
 
 
-def _infer_output(logits: Tensor, bitmask: Tensor | None, options: CapAndMaskOptions) -> Tensor:
+def _infer_output(arguments: _CapAndMaskArguments) -> Tensor:
+    logits, bitmask, softcap = arguments
     check_bitmask(RowLayout(logits, -1, "logits"), bitmask)
-    return torch.empty_like(logits, dtype=get_compute_dtype(logits) if options.softcap else None)
+    return torch.empty_like(logits, dtype=get_compute_dtype(logits) if softcap else None)
 
 
-_CAP_AND_MASK = define_op(
-    "cap_and_mask(Tensor logits, Tensor? bitmask, ...) -> Tensor", CapAndMaskOptions, _infer_output
-)
+_CAP_AND_MASK = Operator("cap_and_mask", _CapAndMaskArguments, Tensor, _infer_output)
 
 
-def _decompose_cap_and_mask(
-    logits: Tensor, bitmask: Tensor | None, options: CapAndMaskOptions
-) -> Tensor:
+def _decompose_cap_and_mask(arguments: _CapAndMaskArguments) -> Tensor:
+    logits, bitmask, softcap = arguments
     layout = RowLayout(logits, -1, "logits")
     check_bitmask(layout, bitmask)
-    x = logits.to(get_compute_dtype(logits)) if options.softcap else logits
+    x = logits.to(get_compute_dtype(logits)) if softcap else logits
     if bitmask is not None:
         classes = make_class_indices(layout)
         word_indices = (classes // _CLASSES_PER_WORD).clamp_max(bitmask.shape[-1])
         words = torch.nn.functional.pad(bitmask, (0, 1))  # The classes past its end are masked.
         bits = words[..., word_indices] >> classes % _CLASSES_PER_WORD
         x = torch.where(bits & 1 == 0, -inf, x)
-    return apply_softcap(x, options.softcap)
+    return apply_softcap(x, softcap)
 
 
 class CapAndMaskFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, bitmask: Tensor | None, options: CapAndMaskOptions
-    ) -> Tensor:
-        output = call_below_autograd(_CAP_AND_MASK, (logits, bitmask, *options))
+    def forward(ctx: Any, logits: Tensor, bitmask: Tensor | None, softcap: float) -> Tensor:
+        output = _CAP_AND_MASK.call_flat_kernel((logits, bitmask, softcap))
         ctx.save_for_backward(output)
-        ctx.softcap = options.softcap
+        ctx.layout, ctx.softcap = _CAP_AND_MASK.layout, softcap
         return output
 
     @staticmethod
@@ -81,16 +81,14 @@ class CapAndMaskFunction(torch.autograd.Function):
         if ctx.softcap:
             tanh = (output / ctx.softcap).clamp(-1, 1)
             grad_logits = multiply_or_zero(grad_logits, 1 - tanh * tanh)
-        return grad_logits, None, None
+        return arrange_gradients(ctx, {"logits": grad_logits})
 
 
-_dispatch_cap_and_mask = register_differentiable(
-    _CAP_AND_MASK, CapAndMaskOptions, CapAndMaskFunction, _decompose_cap_and_mask
-)
+_CAP_AND_MASK.register_gradient(get_fast_apply(CapAndMaskFunction), _decompose_cap_and_mask)
 
 
 def cap_and_mask(logits: Tensor, bitmask: Tensor | None, softcap: float) -> Tensor:
     """With `softcap`, the result has the compute dtype."""
     if bitmask is None and not softcap:
         return logits
-    return _dispatch_cap_and_mask((logits, bitmask), CapAndMaskOptions(softcap))
+    return _CAP_AND_MASK(_CapAndMaskArguments(logits, bitmask, softcap))

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchext._autograd import (
+    BackwardCall,
     Gradients,
-    call_below_autograd,
     compute_vjp,
     is_backward_differentiated,
-    register_differentiable,
+    run_and_save,
 )
 from torchext._decompositions import (
     Softmax,
@@ -23,27 +23,35 @@ from torchext._decompositions import (
     make_row_mask,
     reduce_losses,
 )
-from torchext._library import define_op
+from torchext._operator import Operator
 from torchext._ops.reduce_targets import get_checked_input
-from torchext._row_layout import RowLayout, allocate_gradients, reduce_grad_temperature
-from torchext._tensor_like import needs_redirect, redirect_call
+from torchext._records import LogitShaped, OutputMask, PerRowTensor, Values, make_record
+from torchext._routing import Rule, make_overridable, route
+from torchext._row_layout import RowLayout, allocate_gradients
+from torchext._torch_compat import get_fast_apply
 from torchext._validation import (
     PerRow,
     PerRowInt,
     Reduction,
     check_tensor,
-    check_unit_interval,
     get_compute_dtype,
     get_default_softmax_dim,
     parse_reduction,
     parse_softcap,
+    parse_unit_interval,
     split_temperature,
     to_int,
     to_integer_tensor,
 )
 
+_KL_STATISTIC_COUNT, _JS_STATISTIC_COUNT = 5, 6
 
-class DivergenceOptions(NamedTuple):
+
+class DivergenceParams(NamedTuple):
+    """A divergence without its logits. `DivergenceRecord` in the C++ has the same fields."""
+
+    temperature_tensor: PerRowTensor | None
+    row_mask: PerRowTensor | None
     dim: int
     reduction: int
     temperature: float
@@ -52,54 +60,72 @@ class DivergenceOptions(NamedTuple):
     target_softcap: float
 
 
-_KL_STATISTIC_COUNT, _JS_STATISTIC_COUNT = 5, 6
+class DivergenceArguments(NamedTuple):
+    input_logits: LogitShaped
+    target_logits: LogitShaped
+    params: DivergenceParams
+
+    def swap_sides(self) -> "DivergenceArguments":
+        params = self.params
+        params = params._replace(softcap=params.target_softcap, target_softcap=params.softcap)
+        return DivergenceArguments(self.target_logits, self.input_logits, params)
 
 
-def _check_tensors(
-    input: Tensor,
-    target: Tensor,
-    temperature_tensor: Tensor | None,
-    row_mask: Tensor | None,
-    options: DivergenceOptions,
-) -> RowLayout:
-    layout = RowLayout(input, options.dim, "input_logits")
-    layout.check_same_shape("target_logits", target)
-    layout.check_per_row_floats(temperature=temperature_tensor)
-    layout.check_per_row_integers(row_mask=row_mask)
+class _Outputs(NamedTuple):
+    loss: Tensor
+    saved_statistics: Tensor | None = None
+
+
+class DivergenceBackwardArguments(NamedTuple):
+    input_logits: Tensor
+    target_logits: Tensor
+    saved_statistics: Tensor
+    grad_output: Tensor
+    output_mask: OutputMask
+    params: DivergenceParams
+
+
+class _Gradients(NamedTuple):
+    input_logits: Tensor | None
+    target_logits: Tensor | None
+    temperature_tensor: Tensor | None  # It has a value for each row.
+
+
+def _check_tensors(arguments: DivergenceArguments) -> RowLayout:
+    layout = RowLayout(arguments.input_logits, arguments.params.dim, "input_logits")
+    layout.check_same_shape("target_logits", arguments.target_logits)
+    layout.check_per_row_floats(temperature=arguments.params.temperature_tensor)
+    layout.check_per_row_integers(row_mask=arguments.params.row_mask)
     return layout
 
 
-def _infer_outputs(input: Tensor, target: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    *_, options = others
-    statistic_count = _KL_STATISTIC_COUNT if options.beta is None else _JS_STATISTIC_COUNT
-    layout = _check_tensors(input, target, *others)
-    return layout.allocate_loss(
-        options.reduction, statistic_count, get_compute_dtype(input, target)
-    )
+def _infer_outputs(arguments: DivergenceArguments) -> _Outputs:
+    input, target, params = arguments
+    statistic_count = _KL_STATISTIC_COUNT if params.beta is None else _JS_STATISTIC_COUNT
+    layout, dtype = _check_tensors(arguments), get_compute_dtype(input, target)
+    return _Outputs(*layout.allocate_loss(params.reduction, statistic_count, dtype))
 
 
-def _infer_gradients(input: Tensor, target: Tensor, *others: Any) -> Gradients:
-    *_, output_mask, options = others
-    return allocate_gradients(output_mask, like=(input, target), dim=options.dim)
+def _infer_gradients(arguments: DivergenceBackwardArguments) -> _Gradients:
+    like, dim = (arguments.input_logits, arguments.target_logits), arguments.params.dim
+    return _Gradients(*allocate_gradients(arguments.output_mask, like=like, dim=dim))
 
 
-_TENSORS = "Tensor input, Tensor target, Tensor? temperature_tensor, Tensor? row_mask"
-DIVERGENCE = define_op(
-    f"divergence({_TENSORS}, ...) -> (Tensor, Tensor?)", DivergenceOptions, _infer_outputs
-)
-_DIVERGENCE_BACKWARD = define_op(
-    f"divergence_backward({_TENSORS}, Tensor statistics, Tensor grad_output, bool[] output_mask, "
-    "...) -> (Tensor?, Tensor?, Tensor?)",
-    DivergenceOptions,
+DIVERGENCE = Operator("divergence", DivergenceArguments, _Outputs, _infer_outputs)
+_BACKWARD = Operator(
+    "divergence_backward",
+    DivergenceBackwardArguments,
+    _Gradients,
     _infer_gradients,
+    is_backward=True,
 )
-
 # Writes the gradients of the logits over them, and returns that of each row's temperature.
-DIVERGENCE_BACKWARD_INPLACE = define_op(
-    "divergence_backward_(Tensor(a!) input, Tensor(b!) target, Tensor? temperature_tensor, "
-    "Tensor? row_mask, Tensor statistics, Tensor grad_output, bool[] output_mask, ...) -> Tensor?",
-    DivergenceOptions,
-    lambda *arguments: _infer_gradients(*arguments)[-1],
+DIVERGENCE_BACKWARD_INPLACE = Operator(
+    "divergence_backward_",
+    DivergenceBackwardArguments,
+    Tensor | None,
+    lambda arguments: _infer_gradients(arguments).temperature_tensor,
+    mutates=["input_logits", "target_logits"],
 )
 
 
@@ -111,20 +137,14 @@ def _compute_mixture_term(softmax: Softmax, weight: float, log_ratio: Tensor, di
     return weight * compute_expectation(probs, log_ratio_to_mixture, dim)
 
 
-def decompose_divergence(
-    input: Tensor,
-    target: Tensor,
-    temperature_tensor: Tensor | None,
-    row_mask: Tensor | None,
-    options: DivergenceOptions,
-) -> tuple[Tensor]:
-    layout = _check_tensors(input, target, temperature_tensor, row_mask, options)
-    dim, beta, dtype = options.dim, options.beta, get_compute_dtype(input, target)
-    valid_rows = make_row_mask(layout, row_mask)
-    input = get_checked_input(layout, temperature_tensor=temperature_tensor)
-    inverse = invert_temperature(layout, options.temperature, temperature_tensor, dtype)
+def decompose_divergence(arguments: DivergenceArguments) -> _Outputs:
+    layout, (input, target, params) = _check_tensors(arguments), arguments
+    dim, beta, dtype = params.dim, params.beta, get_compute_dtype(input, target)
+    valid_rows = make_row_mask(layout, params.row_mask)
+    input = get_checked_input(layout, temperature_tensor=params.temperature_tensor)
+    inverse = invert_temperature(layout, params.temperature, params.temperature_tensor, dtype)
     input, target = input.to(dtype), target.to(dtype)
-    sides = (input, options.softcap), (target, options.target_softcap)
+    sides = (input, params.softcap), (target, params.target_softcap)
     is_nan = torch.logical_or(*(find_nan_rows(x, dim, cap) for x, cap in sides))
     q, p = (
         Softmax(apply_softcap(x.masked_fill(is_nan | ~valid_rows, 0), cap), dim, inverse)
@@ -145,78 +165,92 @@ def decompose_divergence(
     # Rounding must not make it negative, but clamping must not flatten its minimum either.
     losses = losses - losses.detach().clamp_max(0)
     losses = losses + make_nan_term(is_nan, dim, input, target, inverse)
-    loss = reduce_losses(layout, losses.masked_fill(~valid_rows, 0), valid_rows, options.reduction)
-    return (loss,)
+    loss = reduce_losses(layout, losses.masked_fill(~valid_rows, 0), valid_rows, params.reduction)
+    return _Outputs(loss)
+
+
+_BACKWARD_CALL = BackwardCall(DIVERGENCE, _BACKWARD)
 
 
 class DivergenceFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        target: Tensor,
-        temperature_tensor: Tensor | None,
-        row_mask: Tensor | None,
-        options: DivergenceOptions,
-    ) -> tuple[Tensor]:
-        tensors = input, target, temperature_tensor, row_mask
-        loss, statistics = call_below_autograd(DIVERGENCE, tensors + options)
-        ctx.save_for_backward(*tensors, statistics)
-        ctx.options = options
-        return (loss,)
+    def forward(ctx: Any, *values: Any) -> Values:
+        return run_and_save(ctx, DIVERGENCE, values)
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> Gradients:
-        input, target, temperature_tensor, row_mask, statistics = ctx.saved_tensors
-        tensors, options = (input, target, temperature_tensor, row_mask), ctx.options
+    def backward(ctx: Any, grad_loss: Tensor, _: None) -> Gradients:
         if is_backward_differentiated():
-            return compute_vjp(ctx, decompose_divergence, (*tensors, options), [grad_loss])
-        output_mask = ctx.needs_input_grad[:3]
-        arguments = *tensors, statistics, grad_loss, output_mask, *options
-        grad_input, grad_target, per_row = call_below_autograd(_DIVERGENCE_BACKWARD, arguments)
-        grad_temperature = reduce_grad_temperature(per_row, temperature_tensor, options.dim)
-        return grad_input, grad_target, grad_temperature, None, None
+            return compute_vjp(ctx, decompose_divergence, [grad_loss])
+        return _BACKWARD_CALL.compute_gradients(ctx, grad_output=grad_loss)
 
 
-_dispatch_divergence = register_differentiable(
-    DIVERGENCE, DivergenceOptions, DivergenceFunction, decompose_divergence
-)
+DIVERGENCE.register_gradient(get_fast_apply(DivergenceFunction), decompose_divergence)
 
 
-def parse_beta(beta: float) -> tuple[float | None, bool]:
-    """Return the operator's `beta`, and whether input and target trade places.
+def parse_divergence(
+    input: Tensor,
+    temperature: PerRow,
+    softcap: float | None,
+    target_softcap: float | None,
+    row_mask: PerRowInt | None,
+    reduction: str,
+    beta: float,
+    dim: int = -1,
+) -> tuple[DivergenceParams, bool]:
+    """Also return whether input and target are swapped.
 
-    At 0 and 1 the mixture formula is 0, and its limits after rescaling are the two KL divergences.
+    At a `beta` of 0 or 1 the mixture formula is 0, and its rescaled limit is a KL divergence.
     """
-    beta = check_unit_interval("beta", beta)
-    return beta if 0.0 < beta < 1.0 else None, beta == 1.0
+    beta = parse_unit_interval("beta", beta)
+    temperature, temperature_tensor = split_temperature(temperature, input)
+    params = make_record(
+        DivergenceParams,
+        (
+            temperature_tensor,
+            to_integer_tensor("row_mask", row_mask, input),
+            dim,
+            parse_reduction(reduction),
+            temperature,
+            beta if 0.0 < beta < 1.0 else None,
+            parse_softcap(softcap),
+            parse_softcap(target_softcap, "target_softcap"),
+        ),
+    )
+    return params, beta == 1.0
 
 
-def _compute_divergence(
+def _compute_divergence(arguments: DivergenceArguments, is_reversed: bool) -> Tensor:
+    if is_reversed:
+        _check_tensors(arguments)  # After the swap, an error would name the other argument.
+        arguments = arguments.swap_sides()
+    loss, _ = DIVERGENCE.dispatch(DIVERGENCE.layout.flatten(arguments))
+    return loss
+
+
+_RULE = Rule(DIVERGENCE.layout, _compute_divergence)
+
+
+def _route_divergence(
     input: Tensor,
     target: Tensor,
     dim: int | None,
     temperature: PerRow,
-    row_mask: PerRowInt | None,
-    reduction: str,
     softcap: float | None,
     target_softcap: float | None,
-    beta: float | None,
-    is_reversed: bool,
+    row_mask: PerRowInt | None,
+    reduction: str,
+    beta: float = 0.0,
 ) -> Tensor:
     check_tensor("input_logits", input)
     check_tensor("target_logits", target)
     dim = get_default_softmax_dim(input) if dim is None else to_int("dim", dim)
-    temperature, temperature_tensor = split_temperature(temperature, input)
-    caps = parse_softcap(softcap), parse_softcap(target_softcap, "target_softcap")
-    if is_reversed:
-        RowLayout(input, dim, "input_logits").check_same_shape("target_logits", target)
-        input, target, caps = target, input, (caps[1], caps[0])
-    tensors = input, target, temperature_tensor, to_integer_tensor("row_mask", row_mask, input)
-    options = DivergenceOptions(dim, parse_reduction(reduction), temperature, beta, *caps)
-    return _dispatch_divergence(tensors, options)[0]
+    params, is_reversed = parse_divergence(
+        input, temperature, softcap, target_softcap, row_mask, reduction, beta, dim
+    )
+    return route(_RULE, DivergenceArguments(input, target, params), is_reversed=is_reversed)
 
 
+@make_overridable
 def softmax_kl_div(
     input_logits: Tensor,
     target_logits: Tensor,
@@ -228,31 +262,30 @@ def softmax_kl_div(
     row_mask: PerRowInt | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`KL(p || q)`, where `q` is the softmax of `input_logits` and `p` that of `target_logits`.
+    """The Kullback-Leibler divergence `KL(p || q)` between two softmaxes. Both are differentiable.
 
-    Both are differentiable. "mean" sums over classes and averages over the valid
-    rows. No factor of `temperature**2` is applied. `dim=None` is as for `softmax`. `softcap`
-    caps the input and `target_softcap` the target, as in `cross_entropy`.
+    Args:
+        input_logits: Floating logits, whose softmax is `q`.
+        target_logits: Floating logits of the same shape, whose softmax is `p`.
+        dim: The class dimension. None is the last one, up to rank 2.
+        temperature: Divides both sides' logits. No factor of `temperature**2` is applied.
+        softcap, target_softcap: Cap the input and the target, as in `cross_entropy`.
+        row_mask: Zero marks a row to ignore.
+        reduction: "none", "sum", or "mean", which averages over the valid rows.
+
+    Returns:
+        A scalar, or a tensor in the row shape for "none". It is float32, or float64 if either side
+        is.
 
     >>> torchext.softmax_kl_div(torch.zeros(1, 2), torch.tensor([[0.0, -torch.inf]]))
     tensor(0.6931)
     """
-    if type(input_logits) is not Tensor and needs_redirect(input_logits):
-        return redirect_call(softmax_kl_div, locals())
-    return _compute_divergence(
-        input_logits,
-        target_logits,
-        dim,
-        temperature,
-        row_mask,
-        reduction,
-        softcap,
-        target_softcap,
-        None,
-        False,
+    return _route_divergence(
+        input_logits, target_logits, dim, temperature, softcap, target_softcap, row_mask, reduction
     )
 
 
+@make_overridable
 def softmax_js_div(
     input_logits: Tensor,
     target_logits: Tensor,
@@ -267,22 +300,26 @@ def softmax_js_div(
 ) -> Tensor:
     """`beta * KL(p || m) + (1 - beta) * KL(q || m)`, where `m = beta * p + (1 - beta) * q`.
 
-    `beta=0` gives `KL(p || q)` and `beta=1` gives `KL(q || p)`. The other arguments are those of
-    `softmax_kl_div`.
+    Args:
+        input_logits: Floating logits, whose softmax is `q`.
+        target_logits: Floating logits of the same shape, whose softmax is `p`.
+        dim, temperature, softcap, target_softcap, row_mask, reduction: As for `softmax_kl_div`.
+        beta: In [0, 1]. 0 gives `KL(p || q)`, and 1 gives `KL(q || p)`.
+
+    Returns:
+        The Jensen-Shannon divergence, in the shape and dtype that `softmax_kl_div` gives.
 
     >>> torchext.softmax_js_div(torch.tensor([-torch.inf, 0.0]), torch.tensor([0.0, -torch.inf]))
     tensor(0.6931)
     """
-    if type(input_logits) is not Tensor and needs_redirect(input_logits):
-        return redirect_call(softmax_js_div, locals())
-    return _compute_divergence(
+    return _route_divergence(
         input_logits,
         target_logits,
         dim,
         temperature,
-        row_mask,
-        reduction,
         softcap,
         target_softcap,
-        *parse_beta(beta),
+        row_mask,
+        reduction,
+        beta,
     )

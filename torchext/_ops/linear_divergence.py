@@ -1,163 +1,177 @@
 """Divergences between the softmaxes of two linear layers, without their full logits."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_below_autograd
-from torchext._linear.arguments import LinearOptions, check_layer, parse_linear_options
-from torchext._linear.chunked_loss import Chunk, ChunkedLoss, ChunkResults, Outputs
-from torchext._linear.layer import LinearLayer
-from torchext._linear.operator import LinearOperator
+from torchext._linear.arguments import (
+    HeadArguments,
+    LinearArguments,
+    parse_chunk_size,
+    parse_head,
+    parse_skip_ignored_rows,
+)
+from torchext._linear.function import LinearOperator
+from torchext._linear.head import Head, Names
+from torchext._linear.kernel import (
+    Chunk,
+    GradOutputs,
+    KernelGradients,
+    RowOutput,
+    RowSelector,
+    make_logit_layout,
+    make_placeholder_rows,
+)
 from torchext._ops.divergence import (
     DIVERGENCE,
     DIVERGENCE_BACKWARD_INPLACE,
-    DivergenceOptions,
+    DivergenceArguments,
+    DivergenceBackwardArguments,
+    DivergenceParams,
     decompose_divergence,
-    parse_beta,
+    parse_divergence,
 )
-from torchext._ops.reduce_targets import reduce_targets
-from torchext._tensor_like import needs_redirect, redirect_call
-from torchext._validation import (
-    NONE,
-    PerRow,
-    PerRowInt,
-    Reduction,
-    get_compute_dtype,
-    parse_reduction,
-    parse_softcap,
-    split_temperature,
-    to_bool,
-    to_integer_tensor,
-)
+from torchext._ops.reduce_targets import REDUCE_TARGETS, TargetArguments
+from torchext._records import RecordLayout, RowShaped
+from torchext._routing import Rule, make_overridable, route
+from torchext._row_statistics import RowOutputs
+from torchext._sharding.collectives import VocabShard
+from torchext._validation import NONE, PerRow, PerRowInt, Reduction, get_compute_dtype, to_bool
+
+_PARAMS_LAYOUT = RecordLayout(DivergenceParams)
 
 
-class LinearDivergenceOptions(NamedTuple):
-    reduction: int
-    temperature: float
-    beta: float | None
-    is_reversed: bool  # The layer with gradients is the kernels' target.
-    softcap: float
-    target_softcap: float
-    target_dtype: torch.dtype
+class _LinearDivergenceParams(NamedTuple):
+    target_input: RowShaped
+    target_linear_weight: Tensor
+    target_linear_bias: Tensor | None
+    target_matmul_dtype: torch.dtype
+    has_float32_target_logits: bool
+    is_reversed: bool  # The head with gradients is then the target of the divergence.
+    divergence: DivergenceParams
 
 
-class LinearDivergence(ChunkedLoss):
-    name = "linear_divergence"
-    tensor_schema = (
-        "Tensor target_input, Tensor target_linear_weight, Tensor? target_linear_bias, "
-        "Tensor? row_mask"
-    )
-    options_type = LinearDivergenceOptions
-    layer_count = 2
+class DivergenceKernel:
+    """A `ChunkKernel`."""
 
-    def __init__(
-        self,
-        tensors: Sequence[Any],
-        linear_options: LinearOptions,
-        options: LinearDivergenceOptions,
-    ) -> None:
-        super().__init__(tensors, linear_options, options)
-        *_, input, weight, bias, self.row_mask = tensors
-        target_options = linear_options._replace(dtype=options.target_dtype)
-        self.layers.append(LinearLayer(input, weight, bias, target_options))
+    def __init__(self, head: Head, params: _LinearDivergenceParams, shard: VocabShard) -> None:
+        self.layout, self.params = make_logit_layout(head), params.divergence
+        input, self._is_reversed = params.target_input, params.is_reversed
+        self.target_head: Any = Head(
+            HeadArguments(
+                input,
+                params.target_linear_weight,
+                params.target_linear_bias,
+                params.target_matmul_dtype,
+                params.has_float32_target_logits,
+                logit_scale=1.0,
+            )
+        )
         self.layout.check_device("target_input", input)
         if list(input.shape[:-1]) != self.layout.row_shape:
             raise ValueError(
                 f"target_input must have the row shape {self.layout.row_shape} of input, got shape "
                 f"{list(input.shape)}"
             )
-        if weight.shape[0] != self.layout.class_count:
+        if self.target_head.class_count != self.layout.class_count:
             raise ValueError(
                 f"target_linear_weight must have the {self.layout.class_count} classes of "
-                f"linear_weight, got {weight.shape[0]}"
+                f"linear_weight, got {self.target_head.class_count}"
             )
-        self.layout.check_per_row_integers(row_mask=self.row_mask)
-        self.reduction = options.reduction
+        self.layout.check_per_row_floats(temperature=self.params.temperature_tensor)
+        self.layout.check_per_row_integers(row_mask=self.params.row_mask)
+        self.reduction = self.params.reduction
         self.compute_dtype = get_compute_dtype(self.layout.input, input)
-        self._flat_row_mask = self.flatten_per_row("row_mask", self.row_mask)
+        self.row_outputs = {
+            "values": RowOutput(self.layout.row_shape, self.compute_dtype, is_differentiable=True)
+        }
+        self._selector = RowSelector(self.layout, _PARAMS_LAYOUT, self.params)
 
-    def allocate_row_outputs(self) -> Outputs:
-        return (self.allocate_per_row(),)
-
-    def check_data(self) -> Tensor:
-        rows = self.make_placeholder_rows()
-        return reduce_targets(rows, None, self.temperature_tensor, -1, None, self.row_mask)[1]
+    def compute_inverse_divisor(self) -> Tensor:
+        arguments = TargetArguments(
+            make_placeholder_rows(self, VocabShard()),
+            temperature_tensor=self.params.temperature_tensor,
+            row_mask=self.params.row_mask,
+        )
+        _, inverse_row_count = REDUCE_TARGETS.call_kernel(arguments).unbind()
+        return inverse_row_count
 
     def find_valid_rows(self) -> Tensor | None:
-        return None if self._flat_row_mask is None else self._flat_row_mask != 0
+        row_mask = self._selector.get_flat("row_mask")
+        return None if row_mask is None else row_mask != 0
 
     def has_unit_gradients(self) -> bool:
-        """Only that of KL(p || q) by q's logits is a difference of two probabilities."""
-        return self.options.beta is None and not self.options.is_reversed
+        """Only the gradient of KL(p || q) by q's logits is a difference of two probabilities."""
+        return self.params.beta is None and not self._is_reversed
 
-    def compute_chunk(self, chunk: Chunk) -> Outputs:
-        arguments = *self._select_tensors(chunk), *self._make_kernel_options(NONE)
-        return call_below_autograd(DIVERGENCE, arguments)
+    def compute_outputs(self, chunk: Chunk) -> RowOutputs:
+        return RowOutputs(DIVERGENCE.call_kernel(self._select_arguments(chunk)).loss)
 
-    def differentiate_chunk(
-        self, chunk: Chunk, grad_outputs: Outputs, output_mask: Sequence[bool]
-    ) -> ChunkResults:
-        losses, statistics = self.compute_chunk(chunk)
-        tensors = *self._select_tensors(chunk), statistics, *grad_outputs
-        kernel_mask = *self._order_sides(True, False), output_mask[0]
-        arguments = *tensors, kernel_mask, *self._make_kernel_options(NONE)
-        return ChunkResults([losses], call_below_autograd(DIVERGENCE_BACKWARD_INPLACE, arguments))
+    def overwrite_with_gradient(
+        self, chunk: Chunk, grad_outputs: GradOutputs, needs_grad: Names
+    ) -> tuple[RowOutputs, KernelGradients]:
+        input, target, params = arguments = self._select_arguments(chunk)
+        outputs: Any = DIVERGENCE.call_kernel(arguments)
+        grad_losses: Any = grad_outputs.grad_values
+        output_mask = not self._is_reversed, self._is_reversed, "temperature_tensor" in needs_grad
+        grad_temperature = DIVERGENCE_BACKWARD_INPLACE.call_kernel(
+            DivergenceBackwardArguments(
+                input, target, outputs.saved_statistics, grad_losses, output_mask, params
+            )
+        )
+        return RowOutputs(outputs.loss), KernelGradients(temperature_tensor=grad_temperature)
 
-    def decompose(self) -> Outputs:
-        logits = self._order_sides(*(layer.decompose() for layer in self.layers))
-        options = self._make_kernel_options(self.reduction)
-        return decompose_divergence(*logits, self.temperature_tensor, self.row_mask, options)
+    def decompose(self, logits: Tensor) -> RowOutputs:
+        return RowOutputs(
+            decompose_divergence(
+                self._order_sides(logits, self.target_head.decompose(), self.params)
+            ).loss
+        )
 
-    def _order_sides[T](self, student: T, teacher: T) -> tuple[T, T]:
-        return (teacher, student) if self.options.is_reversed else (student, teacher)
+    def _select_arguments(self, chunk: Chunk) -> DivergenceArguments:
+        return self._order_sides(
+            chunk.logits, chunk.target_logits, self._selector.select(chunk.rows, reduction=NONE)
+        )
 
-    def _make_kernel_options(self, reduction: int) -> DivergenceOptions:
-        options = self.options
-        caps = self._order_sides(options.softcap, options.target_softcap)
-        return DivergenceOptions(-1, reduction, options.temperature, options.beta, *caps)
-
-    def _select_tensors(self, chunk: Chunk) -> tuple[Tensor | None, ...]:
-        per_row = map(chunk.select, (self.flat_temperature, self._flat_row_mask))
-        return *self._order_sides(*chunk.logits), *per_row
-
-
-_dispatch_linear_divergence = LinearOperator(LinearDivergence)
+    def _order_sides(
+        self, student: Tensor, teacher: Any, params: DivergenceParams
+    ) -> DivergenceArguments:
+        arguments = DivergenceArguments(student, teacher, params)
+        return arguments.swap_sides() if self._is_reversed else arguments
 
 
-def _compute_linear_divergence(
-    layer: tuple[Tensor, Tensor, Tensor | None],
-    target_layer: tuple[Tensor, Tensor, Tensor | None],
-    temperature: PerRow,
-    softcaps: tuple[float | None, float | None],
-    row_mask: PerRowInt | None,
-    reduction: str,
-    logit_dtype: torch.dtype | None,
+_OPERATOR = LinearOperator("linear_divergence", _LinearDivergenceParams, DivergenceKernel)
+_RULE = Rule(_OPERATOR.layout, lambda arguments: _OPERATOR(arguments).values)
+
+
+def _route_divergence(
+    student: HeadArguments,
+    teacher: HeadArguments,
+    divergence: DivergenceParams,
+    is_reversed: bool,
     skip_ignored_rows: bool | None,
     chunk_size: int | None,
-    beta: float | None,
-    is_reversed: bool,
 ) -> Tensor:
-    linear_options = parse_linear_options(*layer, 1.0, logit_dtype, skip_ignored_rows, chunk_size)
-    target_dtype = check_layer(*target_layer, logit_dtype, "target_")
-    temperature, temperature_tensor = split_temperature(temperature, layer[0])
-    options = LinearDivergenceOptions(
-        parse_reduction(reduction),
-        temperature,
-        beta,
+    params = _LinearDivergenceParams(
+        teacher.input.detach(),
+        teacher.linear_weight.detach(),
+        None if teacher.linear_bias is None else teacher.linear_bias.detach(),
+        teacher.matmul_dtype,
+        teacher.has_float32_logits,
         is_reversed,
-        parse_softcap(softcaps[0]),
-        parse_softcap(softcaps[1], "target_softcap"),
-        target_dtype,
+        divergence,
     )
-    constants = [x if x is None else x.detach() for x in target_layer]
-    row_mask = to_integer_tensor("row_mask", row_mask, layer[0])
-    tensors = *layer, temperature_tensor, *constants, row_mask
-    return _dispatch_linear_divergence(tensors, linear_options, options)[0]
+    skip_ignored_rows = parse_skip_ignored_rows(skip_ignored_rows, student.input)
+    return route(
+        _RULE,
+        LinearArguments(
+            student, params, skip_ignored_rows, parse_chunk_size(chunk_size), VocabShard()
+        ),
+    )
 
 
+@make_overridable
 def linear_kl_div(
     input: Tensor,
     linear_weight: Tensor,
@@ -178,30 +192,33 @@ def linear_kl_div(
 ) -> Tensor:
     """`softmax_kl_div` of two linear layers' logits, in less memory.
 
-    The hidden sizes may differ, and the target side gets no gradient. `reverse=True` gives
-    `KL(q || p)`. See `linear_cross_entropy` for the linear layers' arguments.
+    Args:
+        input: Floating hidden states of shape `[..., H]`.
+        linear_weight: `[classes, H]`, in the dtype of `input`.
+        target_input, target_linear_weight: The teacher's, which may have another `H` and dtype,
+            and get no gradient.
+        linear_bias, target_linear_bias, logit_dtype, skip_ignored_rows, chunk_size: As for
+            `linear_cross_entropy`.
+        temperature, softcap, target_softcap, row_mask, reduction: As for `softmax_kl_div`.
+        reverse: Gives `KL(q || p)` in place of `KL(p || q)`.
+
+    Returns:
+        What `softmax_kl_div` returns for the row shape `[...]`.
 
     >>> student, teacher = torch.zeros(3, 8), torch.ones(3, 1)
     >>> torchext.linear_kl_div(student, torch.randn(2, 8), teacher, torch.tensor([[0.0], [99.0]]))
     tensor(0.6931)
     """
-    if needs_redirect(input) or needs_redirect(linear_weight):
-        return redirect_call(linear_kl_div, locals())
-    return _compute_linear_divergence(
-        (input, linear_weight, linear_bias),
-        (target_input, target_linear_weight, target_linear_bias),
-        temperature,
-        (softcap, target_softcap),
-        row_mask,
-        reduction,
-        logit_dtype,
-        skip_ignored_rows,
-        chunk_size,
-        None,
-        to_bool("reverse", reverse),
+    student = parse_head(input, linear_weight, linear_bias, logit_dtype)
+    teacher = parse_head(
+        target_input, target_linear_weight, target_linear_bias, logit_dtype, prefix="target_"
     )
+    beta = float(to_bool("reverse", reverse))
+    loss = parse_divergence(input, temperature, softcap, target_softcap, row_mask, reduction, beta)
+    return _route_divergence(student, teacher, *loss, skip_ignored_rows, chunk_size)
 
 
+@make_overridable
 def linear_js_div(
     input: Tensor,
     linear_weight: Tensor,
@@ -220,23 +237,27 @@ def linear_js_div(
     skip_ignored_rows: bool | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """`softmax_js_div` of two linear layers' logits, with the arguments of `linear_kl_div`.
+    """`softmax_js_div` of two linear layers' logits, in less memory.
+
+    Args:
+        input: Floating hidden states of shape `[..., H]`.
+        linear_weight: `[classes, H]`, in the dtype of `input`.
+        target_input, target_linear_weight: The teacher's, which may have another `H` and dtype,
+            and get no gradient.
+        linear_bias, target_linear_bias, temperature, softcap, target_softcap, row_mask, reduction,
+            logit_dtype, skip_ignored_rows, chunk_size: As for `linear_kl_div`.
+        beta: As for `softmax_js_div`.
+
+    Returns:
+        What `softmax_js_div` returns for the row shape `[...]`.
 
     >>> hidden, weight = torch.ones(3, 1), torch.tensor([[0.0], [99.0]])
     >>> torchext.linear_js_div(hidden, weight, hidden, -weight)
     tensor(0.6931)
     """
-    if needs_redirect(input) or needs_redirect(linear_weight):
-        return redirect_call(linear_js_div, locals())
-    return _compute_linear_divergence(
-        (input, linear_weight, linear_bias),
-        (target_input, target_linear_weight, target_linear_bias),
-        temperature,
-        (softcap, target_softcap),
-        row_mask,
-        reduction,
-        logit_dtype,
-        skip_ignored_rows,
-        chunk_size,
-        *parse_beta(beta),
+    student = parse_head(input, linear_weight, linear_bias, logit_dtype)
+    teacher = parse_head(
+        target_input, target_linear_weight, target_linear_bias, logit_dtype, prefix="target_"
     )
+    loss = parse_divergence(input, temperature, softcap, target_softcap, row_mask, reduction, beta)
+    return _route_divergence(student, teacher, *loss, skip_ignored_rows, chunk_size)

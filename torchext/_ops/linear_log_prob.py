@@ -1,122 +1,137 @@
 """A linear layer and log_prob, without the full logits."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_below_autograd
-from torchext._linear.arguments import LinearOptions, parse_linear_options
-from torchext._linear.chunked_loss import Chunk, ChunkedLoss, ChunkResults, Outputs
-from torchext._linear.operator import LinearOperator
+from torchext._linear.arguments import (
+    LinearArguments,
+    parse_chunk_size,
+    parse_head,
+    parse_skip_ignored_rows,
+    split_weight_shard,
+)
+from torchext._linear.function import LinearOperator
+from torchext._linear.head import Head, Names, Rows
+from torchext._linear.kernel import (
+    Chunk,
+    GradOutputs,
+    KernelGradients,
+    RowOutput,
+    RowSelector,
+    make_logit_layout,
+    make_placeholder_rows,
+)
 from torchext._ops.log_prob import (
     LOG_PROB,
     LOG_PROB_BACKWARD_INPLACE,
-    LogProbOptions,
+    LogProbArguments,
+    LogProbBackwardArguments,
+    LogProbParams,
     decompose_log_prob,
+    parse_log_prob,
 )
-from torchext._ops.reduce_targets import reduce_targets
-from torchext._tensor_like import needs_redirect, redirect_call
-from torchext._validation import (
-    PerRow,
-    check_tensor,
-    parse_softcap,
-    split_temperature,
-    to_bool,
-    to_int,
-)
+from torchext._ops.reduce_targets import REDUCE_TARGETS, TargetArguments
+from torchext._records import RecordLayout
+from torchext._routing import Rule, make_overridable, route
+from torchext._row_statistics import RowOutputs
+from torchext._sharding.collectives import VocabShard
+from torchext._sharding.kernels import ShardParams
+from torchext._validation import NONE, PerRow
+
+_PARAMS_LAYOUT = RecordLayout(LogProbParams)
 
 
-class LinearLogProb(ChunkedLoss):
-    name = "linear_log_prob"
-    tensor_schema = "Tensor index"
-    options_type = LogProbOptions
-    output_count = differentiable_output_count = 2
+class LogProbKernel:
+    """A `ShardableKernel`."""
 
-    def __init__(
-        self, tensors: Sequence[Any], linear_options: LinearOptions, options: LogProbOptions
-    ) -> None:
-        super().__init__(tensors, linear_options, options)
-        index, row_rank = self.target, len(self.layout.row_shape)
-        index = index.flatten(row_rank) if index.dim() > row_rank else index.unsqueeze(-1)
-        # Each row's indices are along one last dimension.
-        self._index = self.layout.align_indices("index", index, allow_multiple=True)
-        self._flat_index = self.flatten_rows(self._index)
+    reduction = NONE
+    target_head: Head | None = None
 
-    def allocate_row_outputs(self) -> Outputs:
-        log_probs = self.layout.input.new_zeros(self.target.shape, dtype=self.compute_dtype)
-        return log_probs, self.allocate_per_row() if self.options.with_entropy else None
+    def __init__(self, head: Head, params: LogProbParams, shard: VocabShard) -> None:
+        self.layout, self.params, self._shard = make_logit_layout(head), params, shard
+        self.layout.check_per_row_floats(temperature=params.temperature_tensor)
+        index: Any = params.index
+        row_rank = len(self.layout.row_shape)
+        self._index = self.layout.align_indices(
+            "index",
+            index.flatten(row_rank) if index.dim() > row_rank else index.unsqueeze(-1),
+            allow_multiple=True,
+        )
+        self.compute_dtype = dtype = head.compute_dtype
+        self.row_outputs = {"values": RowOutput(index.shape, dtype, is_differentiable=True)}
+        if params.return_entropy:
+            self.row_outputs["entropy"] = RowOutput(
+                self.layout.row_shape, dtype, is_differentiable=True
+            )
+        self._selector = RowSelector(
+            self.layout, _PARAMS_LAYOUT, params._replace(index=self._index)
+        )
 
-    def check_data(self) -> Tensor | None:
-        if self.target.is_cpu:  # Only there does an error name its row.
-            tensors = self.make_placeholder_rows(), self._index, self.temperature_tensor
-            reduce_targets(*tensors, self.options.ignore_index)
-        return None
+    def compute_inverse_divisor(self) -> None:
+        if self._index.is_cpu:  # Only there does an error name its row.
+            rows, params = make_placeholder_rows(self, self._shard), self.params
+            REDUCE_TARGETS.call_kernel(
+                TargetArguments(
+                    rows, self._index, params.temperature_tensor, ignore_index=params.ignore_index
+                )
+            )
 
     def find_valid_rows(self) -> Tensor:
-        return (self._flat_index.long() != self.options.ignore_index).any(-1)
+        return (self._index.long() != self.params.ignore_index).any(-1).flatten()
 
-    def compute_chunk(self, chunk: Chunk) -> Outputs:
-        return call_below_autograd(LOG_PROB, (*self._select_tensors(chunk), -1, *self.options))
+    def has_unit_gradients(self) -> bool:
+        return False
 
-    def differentiate_chunk(
-        self, chunk: Chunk, grad_outputs: Outputs, output_mask: Sequence[bool]
-    ) -> ChunkResults:
-        *outputs, statistics = self.compute_chunk(chunk)
-        grad_outputs = [
-            None if grad is None or output is None else grad.reshape(output.shape)
-            for grad, output in zip(grad_outputs, outputs, strict=True)
-        ]
-        tensors = *self._select_tensors(chunk), statistics, *grad_outputs
-        arguments = *tensors, output_mask[0], -1, *self.options
-        return ChunkResults(outputs, call_below_autograd(LOG_PROB_BACKWARD_INPLACE, arguments))
+    def compute_outputs(self, chunk: Chunk) -> RowOutputs:
+        outputs = LOG_PROB.call_kernel(
+            LogProbArguments(chunk.logits, self._selector.select(chunk.rows))
+        )
+        return RowOutputs(outputs.log_probs, outputs.entropy)
 
-    def decompose(self) -> Outputs:
-        tensors = self.layers[0].decompose(), self._index, self.temperature_tensor
-        log_probs, entropy = decompose_log_prob(*tensors, None, None, None, -1, self.options)
-        return log_probs.reshape(self.target.shape), entropy
+    def overwrite_with_gradient(
+        self, chunk: Chunk, grad_outputs: GradOutputs, needs_grad: Names
+    ) -> tuple[RowOutputs, KernelGradients]:
+        params = self._selector.select(chunk.rows)
+        outputs: Any = LOG_PROB.call_kernel(LogProbArguments(chunk.logits, params))
+        grad_log_probs, grad_entropy = grad_outputs
+        arguments = LogProbBackwardArguments(
+            chunk.logits,
+            outputs.saved_statistics,
+            None if grad_log_probs is None else grad_log_probs.reshape(outputs.log_probs.shape),
+            grad_entropy,
+            output_mask=(True, "temperature_tensor" in needs_grad),
+            params=params,
+        )
+        gradients = KernelGradients(
+            temperature_tensor=LOG_PROB_BACKWARD_INPLACE.call_kernel(arguments)
+        )
+        return RowOutputs(outputs.log_probs, outputs.entropy), gradients
 
-    def _select_tensors(self, chunk: Chunk) -> tuple[Tensor | None, ...]:
-        index, temperature = map(chunk.select, (self._flat_index, self.flat_temperature))
-        return chunk.logits[0], index, temperature, None, None, None
+    def decompose(self, logits: Tensor) -> RowOutputs:
+        outputs: Any = decompose_log_prob(
+            LogProbArguments(logits, self.params._replace(index=self._index))
+        )
+        return RowOutputs(
+            outputs.log_probs.reshape(self.row_outputs["values"].shape), outputs.entropy
+        )
+
+    def select_shard_params(self, rows: Rows) -> ShardParams:
+        return self._selector.select(rows).to_shard_params()
 
 
-_dispatch_linear_log_prob = LinearOperator(LinearLogProb)
+_OPERATOR = LinearOperator("linear_log_prob", LogProbParams, LogProbKernel)
 
 
-def compute_linear_log_prob(
-    dispatch: Callable[..., Sequence[Any]],
-    input: Tensor,
-    linear_weight: Tensor,
-    index: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    ignore_index: int = -100,
-    temperature: PerRow = 1.0,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-    logit_dtype: torch.dtype | None = None,
-    skip_ignored_rows: bool | None = None,
-    return_entropy: bool = False,
-    chunk_size: int | None = None,
+def _compute_log_prob(
+    arguments: LinearArguments[LogProbParams], shard: VocabShard | None = None
 ) -> Any:
-    """Parse the arguments of `linear_log_prob`, for its operator or for that of a shard."""
-    layer = input, linear_weight, linear_bias
-    linear_options = parse_linear_options(
-        *layer, logit_scale, logit_dtype, skip_ignored_rows, chunk_size
-    )
-    check_tensor("index", index)
-    temperature, temperature_tensor = split_temperature(temperature, input)
-    options = LogProbOptions(
-        to_int("ignore_index", ignore_index),
-        to_bool("return_entropy", return_entropy),
-        temperature,
-        parse_softcap(softcap),
-    )
-    tensors = *layer, temperature_tensor, index.detach()
-    log_probs, entropy = dispatch(tensors, linear_options, options)[:2]
-    return (log_probs, entropy) if return_entropy else log_probs
+    outputs = _OPERATOR(arguments, shard)
+    return (outputs.values, outputs.entropy) if arguments.params.return_entropy else outputs.values
+
+
+_RULE = Rule(_OPERATOR.layout, _compute_log_prob, can_shard_classes=True)
 
 
 class _Keywords(TypedDict, total=False):
@@ -148,6 +163,7 @@ def linear_log_prob(
     return_entropy: Literal[True],
     **keywords: Unpack[_Keywords],
 ) -> tuple[Tensor, Tensor]: ...
+@make_overridable
 def linear_log_prob(
     input: Tensor,
     linear_weight: Tensor,
@@ -165,25 +181,33 @@ def linear_log_prob(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`log_prob(F.linear(input, linear_weight, linear_bias), index)` in less memory.
 
-    See `linear_cross_entropy` for the linear layer's arguments and `log_prob` for the rest.
+    Args:
+        input: Floating hidden states of shape `[..., H]`.
+        linear_weight: `[classes, H]`, in the dtype of `input`.
+        index: Class indices of shape `[...]`, which any further dimensions may follow.
+        linear_bias, logit_scale, logit_dtype, skip_ignored_rows, chunk_size: As for
+            `linear_cross_entropy`.
+        ignore_index, temperature, softcap, return_entropy: As for `log_prob`.
+
+    Returns:
+        What `log_prob` returns for the row shape `[...]`.
 
     >>> torchext.linear_log_prob(torch.zeros(2, 8), torch.randn(4, 8), torch.tensor([3, -100]))
     tensor([-1.3863,  0.0000])
     """
-    if needs_redirect(input) or needs_redirect(linear_weight):
-        return redirect_call(linear_log_prob, locals())
-    return compute_linear_log_prob(
-        _dispatch_linear_log_prob,
+    linear_weight, shard = split_weight_shard(linear_weight)
+    head = parse_head(input, linear_weight, linear_bias, logit_dtype, logit_scale)
+    params = parse_log_prob(
         input,
-        linear_weight,
         index,
-        linear_bias=linear_bias,
-        ignore_index=ignore_index,
+        dim=-1,
         temperature=temperature,
         softcap=softcap,
-        logit_scale=logit_scale,
-        logit_dtype=logit_dtype,
-        skip_ignored_rows=skip_ignored_rows,
+        ignore_index=ignore_index,
         return_entropy=return_entropy,
-        chunk_size=chunk_size,
+    )
+    params = params._replace(index=index.detach())
+    skip_ignored_rows = parse_skip_ignored_rows(skip_ignored_rows, input)
+    return route(
+        _RULE, LinearArguments(head, params, skip_ignored_rows, parse_chunk_size(chunk_size), shard)
     )

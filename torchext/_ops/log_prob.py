@@ -1,16 +1,16 @@
 """Log-probabilities of indexed classes, and entropy."""
 
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from torchext._autograd import (
+    BackwardCall,
     Gradients,
-    call_below_autograd,
     compute_vjp,
     is_backward_differentiated,
-    register_differentiable,
+    run_and_save,
 )
 from torchext._decompositions import (
     Softmax,
@@ -22,10 +22,15 @@ from torchext._decompositions import (
     make_nan_term,
     make_row_mask,
 )
-from torchext._library import define_op
+from torchext._operator import Operator
 from torchext._ops.reduce_targets import get_checked_input
-from torchext._row_layout import RowLayout, allocate_gradients, reduce_grad_temperature
-from torchext._tensor_like import needs_redirect, redirect_call
+from torchext._records import LogitShaped, OutputMask, PerRowTensor, RowShaped, Values, make_record
+from torchext._routing import Rule, make_overridable, route
+from torchext._row_layout import RowLayout, allocate_gradients
+from torchext._sharding.collectives import VocabShard
+from torchext._sharding.kernels import ShardParams
+from torchext._sharding.loss import compute_shard_loss
+from torchext._torch_compat import get_fast_apply
 from torchext._validation import (
     PerRow,
     PerRowInt,
@@ -39,102 +44,115 @@ from torchext._validation import (
 )
 
 
-class LogProbOptions(NamedTuple):
-    ignore_index: int
-    with_entropy: bool
-    temperature: float
-    softcap: float
+class LogProbParams(NamedTuple):
+    """Log-probabilities without their logits. `LogProbRecord` in the C++ has the same fields."""
+
+    index: RowShaped | None = None  # type: ignore[assignment]
+    temperature_tensor: PerRowTensor | None = None
+    row_mask: PerRowTensor | None = None
+    threshold: PerRowTensor | None = None  # These two apply a sampler's filters.
+    tie_end_index: PerRowTensor | None = None
+    dim: int = -1
+    ignore_index: int = -1
+    return_entropy: bool = False
+    temperature: float = 1.0
+    softcap: float = 0.0
+
+    def to_shard_params(self) -> ShardParams:
+        return ShardParams(
+            index=None if self.index is None else self.index.detach(),
+            temperature_tensor=self.temperature_tensor,
+            row_mask=self.row_mask,
+            return_statistics=self.return_entropy,
+            dim=self.dim,
+            ignore_index=self.ignore_index,
+            temperature=self.temperature,
+            softcap=self.softcap,
+        )
 
 
-def _infer_outputs(
-    logits: Tensor,
-    index: Tensor | None,
-    temperature_tensor: Tensor | None,
-    row_mask: Tensor | None,
-    threshold: Tensor | None,
-    tie_end_index: Tensor | None,
-    dim: int,
-    options: LogProbOptions,
-) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    layout, dtype = RowLayout(logits, dim, "logits"), get_compute_dtype(logits)
-    layout.check_per_row_floats(temperature=temperature_tensor)
-    layout.check_per_row_integers(row_mask=row_mask)
-    if index is not None:
-        layout.align_indices("index", index, allow_multiple=True)
-    return (
-        None if index is None else logits.new_empty(index.shape, dtype=dtype),
-        layout.allocate_per_row(dtype) if options.with_entropy else None,
+class LogProbArguments(NamedTuple):
+    logits: LogitShaped
+    params: LogProbParams
+
+
+class _Outputs(NamedTuple):
+    log_probs: Tensor | None
+    entropy: Tensor | None
+    saved_statistics: Tensor | None = None
+
+
+class LogProbBackwardArguments(NamedTuple):
+    logits: Tensor
+    saved_statistics: Tensor
+    grad_output: Tensor | None
+    grad_entropy: Tensor | None
+    output_mask: OutputMask
+    params: LogProbParams
+
+
+class _Gradients(NamedTuple):
+    logits: Tensor | None
+    temperature_tensor: Tensor | None  # It has a value for each row.
+
+
+def _infer_outputs(arguments: LogProbArguments) -> _Outputs:
+    logits, params = arguments
+    layout, dtype = RowLayout(logits, params.dim, "logits"), get_compute_dtype(logits)
+    layout.check_per_row_floats(temperature=params.temperature_tensor)
+    layout.check_per_row_integers(row_mask=params.row_mask)
+    if params.index is not None:
+        layout.align_indices("index", params.index, allow_multiple=True)
+    return _Outputs(
+        None if params.index is None else logits.new_empty(params.index.shape, dtype=dtype),
+        layout.allocate_per_row(dtype) if params.return_entropy else None,
         # Each row saves row_max, tail_sum and, for the entropy, its mean logit.
-        layout.allocate_statistics(3 if options.with_entropy else 2, dtype),
+        layout.allocate_statistics(3 if params.return_entropy else 2, dtype),
     )
 
 
-def _infer_gradients(logits: Tensor, *others: Any) -> Gradients:
-    *_, output_mask, dim, _options = others
-    return allocate_gradients(output_mask, like=[logits], dim=dim)
+def _infer_gradients(arguments: LogProbBackwardArguments) -> _Gradients:
+    like, dim = [arguments.logits], arguments.params.dim
+    return _Gradients(*allocate_gradients(arguments.output_mask, like=like, dim=dim))
 
 
-def _infer_inplace_gradient(logits: Tensor, *others: Any) -> Tensor | None:
-    *_, needs_grad_temperature, dim, _options = others
-    return allocate_gradients([False, needs_grad_temperature], like=[logits], dim=dim)[1]
-
-
-_TENSORS = (
-    "Tensor? index, Tensor? temperature_tensor, Tensor? row_mask, Tensor? threshold, "
-    "Tensor? tie_end_index"
+LOG_PROB = Operator("log_prob", LogProbArguments, _Outputs, _infer_outputs)
+LOG_PROB_BACKWARD = Operator(
+    "log_prob_backward", LogProbBackwardArguments, _Gradients, _infer_gradients, is_backward=True
 )
-_BACKWARD_TENSORS = f"{_TENSORS}, Tensor statistics, Tensor? grad_output, Tensor? grad_entropy"
-
-# Returns the log-probabilities, the entropy and the statistics.
-LOG_PROB = define_op(
-    f"log_prob(Tensor logits, {_TENSORS}, int dim, ...) -> (Tensor?, Tensor?, Tensor?)",
-    LogProbOptions,
-    _infer_outputs,
-)
-# Returns the gradients of the logits and of each row's temperature.
-LOG_PROB_BACKWARD = define_op(
-    f"log_prob_backward(Tensor logits, {_BACKWARD_TENSORS}, bool[] output_mask, int dim, ...) "
-    "-> (Tensor?, Tensor?)",
-    LogProbOptions,
-    _infer_gradients,
-)
-# Writes the first of those over the logits.
-LOG_PROB_BACKWARD_INPLACE = define_op(
-    f"log_prob_backward_(Tensor(a!) logits, {_BACKWARD_TENSORS}, bool needs_grad_temperature, "
-    "int dim, ...) -> Tensor?",
-    LogProbOptions,
-    _infer_inplace_gradient,
+# Writes the gradient of the logits over them, and returns that of each row's temperature.
+LOG_PROB_BACKWARD_INPLACE = Operator(
+    "log_prob_backward_",
+    LogProbBackwardArguments,
+    Tensor | None,
+    lambda arguments: _infer_gradients(arguments).temperature_tensor,
+    mutates=["logits"],
 )
 
 
-def decompose_log_prob(
-    logits: Tensor,
-    index: Tensor | None,
-    temperature_tensor: Tensor | None,
-    row_mask: Tensor | None,
-    threshold: Tensor | None,
-    tie_end_index: Tensor | None,
-    dim: int,
-    options: LogProbOptions,
-) -> tuple[Any, Any]:
+def decompose_log_prob(arguments: LogProbArguments) -> _Outputs:
+    logits, params = arguments
+    index, dim = params.index, params.dim
     layout = RowLayout(logits, dim, "logits")
-    layout.check_per_row_integers(row_mask=row_mask)
-    valid_rows = make_row_mask(layout, row_mask)
+    layout.check_per_row_integers(row_mask=params.row_mask)
+    valid_rows = make_row_mask(layout, params.row_mask)
     if index is not None:
         indices = layout.align_indices("index", index, allow_multiple=True).long()
-        is_ignored = indices == options.ignore_index
+        is_ignored = indices == params.ignore_index
         valid_rows = ~is_ignored.all(dim, keepdim=True)
     x = get_checked_input(
         layout,
         index=index,
-        temperature_tensor=temperature_tensor,
-        ignore_index=options.ignore_index,
+        temperature_tensor=params.temperature_tensor,
+        ignore_index=params.ignore_index,
     )
     x = torch.atleast_1d(x).to(get_compute_dtype(x))
-    x = apply_threshold(layout, x, threshold, tie_end_index).masked_fill(~valid_rows, 0)
-    inverse = invert_temperature(layout, options.temperature, temperature_tensor, x.dtype)
-    is_nan = find_nan_rows(x, dim, options.softcap)
-    softmax = Softmax(apply_softcap(x.masked_fill(is_nan, 0), options.softcap), dim, inverse)
+    x = apply_threshold(layout, x, params.threshold, params.tie_end_index).masked_fill(
+        ~valid_rows, 0
+    )
+    inverse = invert_temperature(layout, params.temperature, params.temperature_tensor, x.dtype)
+    is_nan = find_nan_rows(x, dim, params.softcap)
+    softmax = Softmax(apply_softcap(x.masked_fill(is_nan, 0), params.softcap), dim, inverse)
     log_sum_exp = softmax.log_sum_exp
     log_probs = entropy = None
     if index is not None:
@@ -143,52 +161,91 @@ def decompose_log_prob(
         log_probs = source.gather(dim, indices.masked_fill(is_ignored, 0)) - log_sum_exp
         log_probs = log_probs + make_nan_term(is_nan.expand_as(indices), dim, x, inverse)
         log_probs = log_probs.masked_fill(is_ignored, 0).reshape(index.shape)
-    if options.with_entropy:
+    if params.return_entropy:
         mean = compute_expectation(softmax.compute_probs(), softmax.logits, dim)
         entropy = log_sum_exp - mean + make_nan_term(is_nan, dim, x, inverse)
         entropy = entropy.masked_fill(~valid_rows, 0).reshape(layout.row_shape)
-    return log_probs, entropy
+    return _Outputs(log_probs, entropy)
+
+
+_BACKWARD_CALL = BackwardCall(LOG_PROB, LOG_PROB_BACKWARD)
 
 
 class LogProbFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        index: Tensor | None,
-        temperature_tensor: Tensor | None,
-        row_mask: Tensor | None,
-        threshold: Tensor | None,
-        tie_end_index: Tensor | None,
-        dim: int,
-        options: LogProbOptions,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        tensors = logits, index, temperature_tensor, row_mask, threshold, tie_end_index
-        log_probs, entropy, statistics = call_below_autograd(LOG_PROB, (*tensors, dim, *options))
-        ctx.save_for_backward(*tensors, statistics)
-        ctx.dim, ctx.options = dim, options
+    def forward(ctx: Any, *values: Any) -> Values:
         ctx.set_materialize_grads(False)
-        return log_probs, entropy
+        return run_and_save(ctx, LOG_PROB, values)
 
     @staticmethod
-    def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Gradients:
-        saved = _logits, _index, temperature_tensor, *_others = ctx.saved_tensors
-        grad_outputs = grad_log_probs, grad_entropy
+    def backward(
+        ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None, _: None
+    ) -> Gradients:
         if is_backward_differentiated():
-            return compute_vjp(
-                ctx, decompose_log_prob, (*saved[:-1], ctx.dim, ctx.options), grad_outputs
-            )
-        needs_grad_logits, _, needs_grad_temperature = ctx.needs_input_grad[:3]
-        output_mask = needs_grad_logits, needs_grad_temperature
-        arguments = *saved, *grad_outputs, output_mask, ctx.dim, *ctx.options
-        grad_logits, per_row = call_below_autograd(LOG_PROB_BACKWARD, arguments)
-        grad_temperature = reduce_grad_temperature(per_row, temperature_tensor, ctx.dim)
-        return grad_logits, None, grad_temperature, None, None, None, None, None
+            return compute_vjp(ctx, decompose_log_prob, [grad_log_probs, grad_entropy])
+        return _BACKWARD_CALL.compute_gradients(
+            ctx, grad_output=grad_log_probs, grad_entropy=grad_entropy
+        )
 
 
-dispatch_log_prob = register_differentiable(
-    LOG_PROB, LogProbOptions, LogProbFunction, decompose_log_prob
-)
+LOG_PROB.register_gradient(get_fast_apply(LogProbFunction), decompose_log_prob)
+
+
+def parse_log_prob(
+    logits: Tensor,
+    index: Tensor,
+    dim: int,
+    temperature: PerRow,
+    softcap: float | None,
+    ignore_index: int,
+    return_entropy: bool,
+) -> LogProbParams:
+    check_tensor("index", index)
+    temperature, temperature_tensor = split_temperature(temperature, logits)
+    dim, ignore_index = to_int("dim", dim), to_int("ignore_index", ignore_index)
+    return_entropy, softcap = to_bool("return_entropy", return_entropy), parse_softcap(softcap)
+    row_mask = threshold = tie_end_index = None
+    return make_record(
+        LogProbParams,
+        (
+            index,
+            temperature_tensor,
+            row_mask,
+            threshold,
+            tie_end_index,
+            dim,
+            ignore_index,
+            return_entropy,
+            temperature,
+            softcap,
+        ),
+    )
+
+
+def _compute_log_prob(arguments: LogProbArguments, shard: VocabShard | None = None) -> Any:
+    """Return the log-probabilities, the entropy, or both, as `arguments` requests."""
+    logits, params = arguments
+    index, last_dim = params.index, logits.dim() - 1
+    if index is not None and index.dim() > last_dim + 1 > 0 and params.dim in (-1, last_dim):
+        params = params._replace(index=index.flatten(last_dim))
+    if shard is None:
+        log_probs, entropy, _ = LOG_PROB.dispatch((logits, *params))
+    else:
+        log_probs, entropy, *_ = compute_shard_loss(logits, params.to_shard_params(), shard)
+    if index is None:
+        return entropy
+    log_probs = log_probs if params.index is index else log_probs.view(index.shape)
+    return (log_probs, entropy) if params.return_entropy else log_probs
+
+
+_RULE = Rule(LOG_PROB.layout, _compute_log_prob, can_shard_classes=True)
+
+
+class _Keywords(TypedDict, total=False):
+    dim: int
+    temperature: PerRow
+    softcap: float | None
+    ignore_index: int
 
 
 @overload
@@ -196,23 +253,14 @@ def log_prob(
     logits: Tensor,
     index: Tensor,
     *,
-    dim: int = ...,
-    temperature: PerRow = ...,
-    softcap: float | None = ...,
-    ignore_index: int = ...,
     return_entropy: Literal[False] = ...,
+    **keywords: Unpack[_Keywords],
 ) -> Tensor: ...
 @overload
 def log_prob(
-    logits: Tensor,
-    index: Tensor,
-    *,
-    dim: int = ...,
-    temperature: PerRow = ...,
-    softcap: float | None = ...,
-    ignore_index: int = ...,
-    return_entropy: Literal[True],
+    logits: Tensor, index: Tensor, *, return_entropy: Literal[True], **keywords: Unpack[_Keywords]
 ) -> tuple[Tensor, Tensor]: ...
+@make_overridable
 def log_prob(
     logits: Tensor,
     index: Tensor,
@@ -226,37 +274,27 @@ def log_prob(
     """The log-softmax at `index`, without computing the rest of it.
 
     Args:
-        logits: Logits, with classes along `dim`.
+        logits: Floating logits, with classes along `dim`.
         index: Class indices in any sample dtype: one for each row, K at `dim`, or (when `dim` is
-            last) the row shape followed by any shape. The result has its shape.
+            last) the row shape followed by any shape.
         dim, temperature, softcap: As for `cross_entropy`.
         ignore_index: Such an entry gives 0, and a row of only such entries has entropy 0.
         return_entropy: Also return each row's entropy, from the same pass.
 
+    Returns:
+        The log-probabilities in the shape of `index`, and with `return_entropy` also the entropy in
+        the row shape. Both are float32, or float64 for float64 logits.
+
     >>> torchext.log_prob(torch.zeros(1, 4), torch.tensor([[2, -100]]), return_entropy=True)
     (tensor([[-1.3863,  0.0000]]), tensor([1.3863]))
     """
-    if type(logits) is not Tensor and needs_redirect(logits):
-        return redirect_call(log_prob, locals())
     check_tensor("logits", logits)
-    check_tensor("index", index)
-    dim, last_dim = to_int("dim", dim), logits.dim() - 1
-    temperature, temperature_tensor = split_temperature(temperature, logits)
-    options = LogProbOptions(
-        to_int("ignore_index", ignore_index),
-        to_bool("return_entropy", return_entropy),
-        temperature,
-        parse_softcap(softcap),
-    )
-    has_sample_shape = index.dim() > last_dim + 1 > 0 and dim in (-1, last_dim)
-    flat_index = index.flatten(last_dim) if has_sample_shape else index
-    arguments = logits, flat_index, temperature_tensor, None, None, None, dim
-    log_probs, entropies = dispatch_log_prob(arguments, options)[:2]
-    if has_sample_shape:
-        log_probs = log_probs.view(index.shape)
-    return (log_probs, entropies) if return_entropy else log_probs
+    params = parse_log_prob(logits, index, dim, temperature, softcap, ignore_index, return_entropy)
+    arguments = make_record(LogProbArguments, (logits, params))
+    return _compute_log_prob(arguments) if type(logits) is Tensor else route(_RULE, arguments)
 
 
+@make_overridable
 def entropy(
     logits: Tensor,
     *,
@@ -265,16 +303,28 @@ def entropy(
     softcap: float | None = None,
     row_mask: PerRowInt | None = None,
 ) -> Tensor:
-    """The entropy of each row's softmax, in nats. A row that `row_mask` masks gives 0.
+    """The entropy of each row's softmax, in nats.
+
+    Args:
+        logits: Floating logits, with classes along `dim`.
+        dim, temperature, softcap: As for `cross_entropy`.
+        row_mask: Zero marks a row whose result is 0.
+
+    Returns:
+        A tensor in the row shape. It is float32, or float64 for float64 logits.
 
     >>> torchext.entropy(torch.tensor([[0.0, 0.0, -torch.inf]]))
     tensor([0.6931])
     """
-    if type(logits) is not Tensor and needs_redirect(logits):
-        return redirect_call(entropy, locals())
     check_tensor("logits", logits)
     temperature, temperature_tensor = split_temperature(temperature, logits)
-    row_mask = to_integer_tensor("row_mask", row_mask, logits)
-    arguments = logits, None, temperature_tensor, row_mask, None, None, to_int("dim", dim)
-    options = LogProbOptions(-1, True, temperature, parse_softcap(softcap))
-    return dispatch_log_prob(arguments, options)[1]
+    params = LogProbParams(
+        temperature_tensor=temperature_tensor,
+        row_mask=to_integer_tensor("row_mask", row_mask, logits),
+        dim=to_int("dim", dim),
+        return_entropy=True,
+        temperature=temperature,
+        softcap=parse_softcap(softcap),
+    )
+    arguments = make_record(LogProbArguments, (logits, params))
+    return _compute_log_prob(arguments) if type(logits) is Tensor else route(_RULE, arguments)

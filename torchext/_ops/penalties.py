@@ -1,30 +1,18 @@
 """Logit biases, and the repetition, presence and frequency penalties."""
 
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from torchext._autograd import call_below_autograd, register_non_differentiable
 from torchext._inplace import check_no_overlap
-from torchext._library import (
-    LIBRARY,
-    SymInt,
-    define_batching_rule,
-    define_op,
-    make_parameter_schema,
-)
-from torchext._row_layout import (
-    RowLayout,
-    batch_per_row,
-    check_floating,
-    check_integer,
-    move_batch_dim,
-)
-from torchext._tensor_like import needs_redirect, redirect_call
+from torchext._operator import Operator, define_composite
+from torchext._records import LogitShaped, PerRowTensor, RowShaped, SymInt
+from torchext._routing import Rule, make_overridable, route
+from torchext._row_layout import RowLayout, check_floating, check_integer
 from torchext._torch_compat import is_transform_active
 from torchext._validation import (
     PerRow,
@@ -40,13 +28,21 @@ from torchext._validation import (
 _MAX_ENTRY_COUNT = 2**29  # PenaltyParams::kMaxEntryCount
 
 
-class PenaltyOptions(NamedTuple):
-    """Each has a per-row tensor in the schema that overrides it."""
+class _PenaltyArguments(NamedTuple):
+    """Each of the last four tensors overrides its scalar."""
 
+    logits: LogitShaped
+    token_ids: RowShaped
+    bias_index: RowShaped | None
+    bias_value: RowShaped | None
+    prompt_lengths_tensor: PerRowTensor | None
+    repetition_penalty_tensor: PerRowTensor | None
+    presence_penalty_tensor: PerRowTensor | None
+    frequency_penalty_tensor: PerRowTensor | None
     prompt_lengths: SymInt
-    repetition: float
-    presence: float
-    frequency: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
 
 
 def _check_class_indices(layout: RowLayout, name: str, indices: Tensor) -> None:
@@ -61,14 +57,9 @@ def _check_class_indices(layout: RowLayout, name: str, indices: Tensor) -> None:
         )
 
 
-def _check_arguments(
-    logits: Tensor,
-    token_ids: Tensor,
-    bias_index: Tensor | None,
-    bias_value: Tensor | None,
-    *others: Any,
-) -> None:
-    prompt_lengths, repetition, presence, frequency, _options = others
+def _check_arguments(arguments: _PenaltyArguments) -> None:
+    logits, token_ids = arguments.logits, arguments.token_ids
+    bias_index, bias_value = arguments.bias_index, arguments.bias_value
     layout = RowLayout(logits, -1, "logits")
     if logits.dim() == 0:
         raise ValueError("logits must have a class dimension, got shape []")
@@ -94,77 +85,55 @@ def _check_arguments(
             f"token_ids and bias_index must have at most {_MAX_ENTRY_COUNT} entries for each row "
             f"together, got {entry_count}"
         )
-    layout.check_per_row_integers(prompt_lengths=prompt_lengths)
+    layout.check_per_row_integers(prompt_lengths=arguments.prompt_lengths_tensor)
     layout.check_per_row_floats(
-        repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency
+        repetition_penalty=arguments.repetition_penalty_tensor,
+        presence_penalty=arguments.presence_penalty_tensor,
+        frequency_penalty=arguments.frequency_penalty_tensor,
     )
 
 
-def _infer_output(logits: Tensor, *others: Any) -> Tensor:
-    _check_arguments(logits, *others)
-    return torch.empty_like(logits)
+def _infer_output(arguments: _PenaltyArguments) -> Tensor:
+    _check_arguments(arguments)
+    return torch.empty_like(arguments.logits)
 
 
-_TENSORS = (
-    "Tensor token_ids, Tensor? bias_index, Tensor? bias_value, Tensor? prompt_lengths_tensor, "
-    "Tensor? repetition_tensor, Tensor? presence_tensor, Tensor? frequency_tensor"
+_PENALTIES = Operator("apply_penalties", _PenaltyArguments, Tensor, _infer_output)
+_PENALTIES.register_batching_rule()
+_PENALTIES_INPLACE = Operator(
+    "apply_penalties_", _PenaltyArguments, None, _check_arguments, mutates=["logits"]
 )
-_APPLY_PENALTIES = define_op(
-    f"apply_penalties(Tensor logits, {_TENSORS}, ...) -> Tensor", PenaltyOptions, _infer_output
-)
-_APPLY_PENALTIES_INPLACE = define_op(
-    f"apply_penalties_(Tensor(a!) logits, {_TENSORS}, ...) -> ()", PenaltyOptions, _check_arguments
-)
-_dispatch_penalties = register_non_differentiable(_APPLY_PENALTIES)
 
 
-def _detach_all(arguments: tuple[Any, ...]) -> list[Any]:
-    return [x.detach() if isinstance(x, Tensor) else x for x in arguments]
-
-
-def _run_inplace(logits: Tensor, *others: Any) -> None:
+def _run_inplace(arguments: _PenaltyArguments) -> None:
+    logits = arguments.logits
     if not logits.is_contiguous():
         check_no_overlap(logits, "inplace=True")
-    call_below_autograd(_APPLY_PENALTIES_INPLACE, (logits, *others))
-    increment_version(logits)
-
-
-def _trace_inplace(logits: Tensor, *others: Any) -> None:
-    """Inductor gives a mutating operator offset 0 in place of a view's symbolic storage offset.
-
-    Dynamo cannot read that offset, so this runs as an operator while the graph is traced.
-    """
-    if isinstance(logits.storage_offset(), torch.SymInt):
-        logits.copy_(_APPLY_PENALTIES(logits, *others))
+    # Inductor gives a mutating operator offset 0 in place of a view's symbolic storage offset. And
+    # PyTorch's fallback for a negated view corrupts memory if such an operator returns nothing.
+    if isinstance(logits.storage_offset(), torch.SymInt) or logits.is_neg():
+        logits.copy_(_PENALTIES(arguments))
     else:
-        _APPLY_PENALTIES_INPLACE(logits, *others)
+        _PENALTIES_INPLACE.call_kernel(arguments)
+        increment_version(logits)
 
 
-LIBRARY.impl(_APPLY_PENALTIES_INPLACE, _run_inplace, "Autograd")
-LIBRARY.define(
-    f"trace_penalties_(Tensor(a!) logits, {_TENSORS}, "
-    f"{make_parameter_schema(PenaltyOptions)}) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
+# Dynamo cannot read a storage offset, so this runs as an operator while the graph is traced.
+_TRACE_INPLACE = define_composite(
+    "trace_penalties_", _PenaltyArguments, _run_inplace, mutates=["logits"]
 )
-LIBRARY.impl("trace_penalties_", _trace_inplace, "CompositeImplicitAutograd")
 
 
-@define_batching_rule(_APPLY_PENALTIES)
-def _apply_penalties_batched(
-    info: Any, in_dims: tuple[int | None, ...], *arguments: Any
-) -> tuple[Tensor, int]:
-    lists = [
-        None if x is None else move_batch_dim(x, batch_dim, info.batch_size)
-        for x, batch_dim in zip(arguments[:4], in_dims, strict=False)
-    ]
-    logits: Any = lists[0]
-    if logits.dim() == 1:
-        raise ValueError("logits must have a class dimension, got shape []")
-    options = [
-        batch_per_row(x, batch_dim, logits) if isinstance(x, Tensor) else x
-        for x, batch_dim in zip(arguments[4:], in_dims[4:], strict=True)
-    ]
-    return _dispatch_penalties(*lists, *options), 0
+def _compute_penalties(arguments: _PenaltyArguments, inplace: bool) -> Tensor:
+    if not inplace:
+        return _PENALTIES.dispatch(arguments)
+    if is_transform_active():
+        return arguments.logits.copy_(_PENALTIES(arguments))
+    _TRACE_INPLACE(*arguments) if is_compiling() else _run_inplace(arguments)
+    return arguments.logits
+
+
+_RULE = Rule(_PENALTIES.layout, _compute_penalties)
 
 
 def _split_penalty(
@@ -180,6 +149,7 @@ def _split_penalty(
     return split_scalar_or_tensor(value, logits, default)
 
 
+@make_overridable
 def apply_penalties(
     logits: Tensor,
     token_ids: Tensor,
@@ -195,7 +165,7 @@ def apply_penalties(
     """Add a sparse bias to the logits, and then penalize the classes in each row's history.
 
     Args:
-        logits: Logits, with classes along the last dimension.
+        logits: Floating logits, with classes along the last dimension.
         token_ids: Each row's history, of shape `[*row_shape, length]`. Ids without a logit,
             such as negative ones, are skipped.
         prompt_lengths: How many leading entries of `token_ids` are the prompt.
@@ -207,7 +177,8 @@ def apply_penalties(
             the values of equal indices are summed.
         inplace: Update and return `logits`, in a time that does not depend on the class count.
 
-    The result has no gradient.
+    Returns:
+        The changed logits, in the shape and dtype of `logits` and without a gradient.
 
     >>> logits, token_ids = torch.tensor([[4.0, -1.0, 3.0]]), torch.tensor([[0, 1, 1, -1]])
     >>> torchext.apply_penalties(
@@ -215,8 +186,6 @@ def apply_penalties(
     ... )
     tensor([[ 2., -3.,  3.]])
     """
-    if type(logits) is not Tensor and needs_redirect(logits):
-        return redirect_call(apply_penalties, locals())
     check_tensor("logits", logits)
     check_tensor("token_ids", token_ids)
     if bias_index is not None:
@@ -232,22 +201,35 @@ def apply_penalties(
                 f"prompt_lengths must be in [0, token_ids.shape[-1]], got {prompt_length} for "
                 f"token_ids of shape {list(token_ids.shape)}"
             )
-    repetition = _split_penalty("repetition_penalty", repetition_penalty, logits, 1.0, 0)
-    presence = _split_penalty("presence_penalty", presence_penalty, logits, 0.0)
-    frequency = _split_penalty("frequency_penalty", frequency_penalty, logits, 0.0)
-    arguments = (
-        *(logits, token_ids, bias_index, bias_value),
-        *(prompt_lengths_tensor, repetition[1], presence[1], frequency[1]),
-        *(prompt_length, repetition[0], presence[0], frequency[0]),
+    repetition, repetition_tensor = _split_penalty(
+        "repetition_penalty", repetition_penalty, logits, 1.0, lower_bound=0
     )
-    if not to_bool("inplace", inplace):
-        return _dispatch_penalties(*_detach_all(arguments))
-    if logits.requires_grad and torch.is_grad_enabled():
+    presence, presence_tensor = _split_penalty("presence_penalty", presence_penalty, logits, 0.0)
+    frequency, frequency_tensor = _split_penalty(
+        "frequency_penalty", frequency_penalty, logits, 0.0
+    )
+    arguments = _PenaltyArguments(
+        logits,
+        token_ids,
+        bias_index,
+        bias_value,
+        prompt_lengths_tensor,
+        repetition_tensor,
+        presence_tensor,
+        frequency_tensor,
+        prompt_length,
+        repetition,
+        presence,
+        frequency,
+    )
+    inplace = to_bool("inplace", inplace)
+    if inplace and logits.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "inplace=True needs logits that do not require a gradient, as apply_penalties has "
             "none: detach them, or call it under torch.no_grad()"
         )
-    if is_transform_active():
-        return logits.copy_(_dispatch_penalties(*_detach_all(arguments)))
-    (torch.ops.torchext.trace_penalties_.default if is_compiling() else _run_inplace)(*arguments)
-    return logits
+    if type(logits) is Tensor:
+        return _compute_penalties(arguments, inplace)
+    output = route(_RULE, arguments, inplace=inplace)
+    # A DTensor's local part may be a copy. Otherwise this takes no time.
+    return logits.copy_(output) if inplace and output is not logits else output

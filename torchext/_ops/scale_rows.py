@@ -1,14 +1,21 @@
 """Multiplies a gradient that was computed ahead of its `grad_output` by that `grad_output`."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from torchext._autograd import call_below_autograd
-from torchext._library import define_op, request_huge_pages
+from torchext._library import request_huge_pages
+from torchext._operator import Operator
 
-_SCALE_ROWS = define_op(
-    "scale_rows_(Tensor(a!) output, Tensor input, Tensor scale) -> ()", None, lambda *_: None
-)
+
+class _ScaleArguments(NamedTuple):
+    output: Tensor
+    input: Tensor
+    scale: Tensor
+
+
+_SCALE_ROWS = Operator("scale_rows_", _ScaleArguments, None, lambda _: None, mutates=["output"])
 
 
 def scale_gradient(
@@ -23,7 +30,7 @@ def scale_gradient(
     output = gradient
     if not (is_reusable and gradient.dtype == dtype):
         output = request_huge_pages(torch.empty_like(gradient, dtype=dtype))
-    call_below_autograd(_SCALE_ROWS, (output, gradient, scale))
+    _SCALE_ROWS.call_kernel(_ScaleArguments(output, gradient, scale))
     return output
 
 

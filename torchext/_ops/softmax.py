@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from torchext._autograd import (
+    BackwardCall,
     Gradients,
-    call_below_autograd,
+    arrange_gradients,
     compute_vjp,
     is_backward_differentiated,
-    register_differentiable,
+    load_arguments,
+    save_arguments,
 )
 from torchext._decompositions import (
     Softmax,
@@ -21,10 +23,12 @@ from torchext._decompositions import (
     make_prefix_mask,
     multiply_or_zero,
 )
-from torchext._library import define_op
+from torchext._operator import Operator
 from torchext._ops.reduce_targets import get_checked_input
-from torchext._row_layout import RowLayout, check_floating, reduce_grad_temperature
-from torchext._tensor_like import needs_redirect, redirect_call
+from torchext._records import Broadcast, LogitShaped, PerRowTensor, make_record
+from torchext._routing import Rule, make_overridable, route
+from torchext._row_layout import RowLayout, check_floating
+from torchext._torch_compat import get_fast_apply
 from torchext._validation import (
     PerRow,
     PerRowInt,
@@ -42,67 +46,77 @@ from torchext._validation import (
 SOFTMAX, LOG_SOFTMAX, SOFTMIN = range(3)  # The C++ enum SoftmaxMode.
 
 
-class SoftmaxOptions(NamedTuple):
-    dim: int
-    mode: int
-    temperature: float
+class SoftmaxArguments(NamedTuple):
+    input: LogitShaped
+    temperature_tensor: PerRowTensor | None = None
+    mask: Broadcast | None = None
+    lengths: PerRowTensor | None = None
+    threshold: PerRowTensor | None = None  # These two apply a sampler's filters.
+    tie_end_index: PerRowTensor | None = None
+    bias: Broadcast | None = None
+    dtype: torch.dtype | None = None
+    dim: int = -1
+    mode: int = SOFTMAX
+    temperature: float = 1.0
     softcap: float = 0.0
 
 
-def _infer_output(
-    input: Tensor,
-    temperature_tensor: Tensor | None,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    threshold: Tensor | None,
-    tie_end_index: Tensor | None,
-    bias: Tensor | None,
-    dtype: torch.dtype | None,
-    options: SoftmaxOptions,
-) -> Tensor:
-    layout = RowLayout(input, options.dim)
-    layout.check_per_row_floats(temperature=temperature_tensor)
-    layout.check_per_row_integers(lengths=lengths)
-    if mask is not None:
-        layout.align_broadcast("mask", mask)
-    if bias is not None:
-        check_floating("bias", bias.dtype)
-        layout.align_broadcast("bias", bias)
-    check_floating("dtype", dtype or input.dtype)
-    return torch.empty_like(input, dtype=dtype)
+class _BackwardArguments(NamedTuple):
+    grad_output: Tensor
+    output: Tensor
+    temperature_tensor: Tensor | None
+    mask: Tensor | None
+    lengths: Tensor | None
+    input: Tensor | None  # Only `softcap` needs it.
+    input_dtype: torch.dtype | None  # Each gradient is computed if it has a dtype.
+    bias_dtype: torch.dtype | None
+    dim: int
+    mode: int
+    temperature: float
+    softcap: float
 
 
-def _infer_gradients(grad_output: Tensor, output: Tensor, *others: Any) -> Gradients:
-    *_, input_dtype, bias_dtype, _options = others
-    return tuple(
-        None if dtype is None else torch.empty_like(output, dtype=dtype)
-        for dtype in (input_dtype, bias_dtype)
-    )
+class _Gradients(NamedTuple):
+    input: Tensor | None
+    bias: Tensor | None  # It has the input's shape, and autograd sums it to that of the bias.
 
 
-def _infer_grad_temperature(grad_output: Tensor, input: Tensor, *others: Any) -> Tensor:
-    *_, bias, options = others
-    dtype = get_compute_dtype(grad_output, input, input if bias is None else bias)
-    return RowLayout(input, options.dim).allocate_per_row(dtype)
+class _GradTemperatureArguments(NamedTuple):
+    grad_output: Tensor
+    forward: SoftmaxArguments
 
 
-_TENSORS = "Tensor? temperature_tensor, Tensor? mask, Tensor? lengths"
-_INPUTS = f"Tensor input, {_TENSORS}, Tensor? threshold, Tensor? tie_end_index, Tensor? bias"
-_SOFTMAX = define_op(
-    f"softmax({_INPUTS}, ScalarType? dtype, ...) -> Tensor", SoftmaxOptions, _infer_output
-)
-# Returns the gradient of the input and that of the expanded bias, each if it has a dtype.
-_SOFTMAX_BACKWARD = define_op(
-    f"softmax_backward(Tensor grad_output, Tensor output, {_TENSORS}, Tensor? input, "
-    "ScalarType? input_dtype, ScalarType? bias_dtype, ...) -> (Tensor?, Tensor?)",
-    SoftmaxOptions,
-    _infer_gradients,
+def _infer_output(arguments: SoftmaxArguments) -> Tensor:
+    layout = RowLayout(arguments.input, arguments.dim)
+    layout.check_per_row_floats(temperature=arguments.temperature_tensor)
+    layout.check_per_row_integers(lengths=arguments.lengths)
+    if arguments.mask is not None:
+        layout.align_broadcast("mask", arguments.mask)
+    if arguments.bias is not None:
+        check_floating("bias", arguments.bias.dtype)
+        layout.align_broadcast("bias", arguments.bias)
+    check_floating("dtype", arguments.dtype or arguments.input.dtype)
+    return torch.empty_like(arguments.input, dtype=arguments.dtype)
+
+
+def _infer_gradients(arguments: _BackwardArguments) -> _Gradients:
+    output, dtypes = arguments.output, (arguments.input_dtype, arguments.bias_dtype)
+    return _Gradients(*(None if x is None else torch.empty_like(output, dtype=x) for x in dtypes))
+
+
+def _infer_grad_temperature(arguments: _GradTemperatureArguments) -> Tensor:
+    input, bias = arguments.forward.input, arguments.forward.bias
+    dtype = get_compute_dtype(arguments.grad_output, input, input if bias is None else bias)
+    return RowLayout(input, arguments.forward.dim).allocate_per_row(dtype)
+
+
+SOFTMAX_OPERATOR = Operator("softmax", SoftmaxArguments, Tensor, _infer_output)
+_BACKWARD = Operator(
+    "softmax_backward", _BackwardArguments, _Gradients, _infer_gradients, is_backward=True
 )
 # Returns a gradient for each row.
-_SOFTMAX_GRAD_TEMPERATURE = define_op(
-    f"softmax_grad_temperature(Tensor grad_output, {_INPUTS}, ...) -> Tensor",
-    SoftmaxOptions,
-    _infer_grad_temperature,
+_GRAD_TEMPERATURE = Operator(
+    "softmax_grad_temperature", _GradTemperatureArguments, Tensor, _infer_grad_temperature
 )
 
 
@@ -141,120 +155,105 @@ def _add_bias(x: Tensor, bias: Tensor, inverse: Tensor | float) -> tuple[Tensor,
     return scaled + bias.to(x.dtype) / factor, factor
 
 
-def _decompose_softmax(
-    input: Tensor,
-    temperature_tensor: Tensor | None,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    threshold: Tensor | None,
-    tie_end_index: Tensor | None,
-    bias: Tensor | None,
-    dtype: torch.dtype | None,
-    options: SoftmaxOptions,
-) -> Tensor:
-    layout = RowLayout(input, options.dim)
-    dtype = dtype or input.dtype
+def _decompose_softmax(arguments: SoftmaxArguments) -> Tensor:
+    input, bias = arguments.input, arguments.bias
+    layout = RowLayout(input, arguments.dim)
+    dtype = arguments.dtype or input.dtype
     check_floating("dtype", dtype)
-    x = get_checked_input(layout, temperature_tensor=temperature_tensor, lengths=lengths)
+    x = get_checked_input(
+        layout, temperature_tensor=arguments.temperature_tensor, lengths=arguments.lengths
+    )
     x = x.to(torch.promote_types(get_compute_dtype(input, input if bias is None else bias), dtype))
-    x = apply_threshold(layout, -x if options.mode == SOFTMIN else x, threshold, tie_end_index)
-    is_masked = _find_masked_classes(layout, mask, lengths)
-    inverse = invert_temperature(layout, options.temperature, temperature_tensor, x.dtype)
-    if options.softcap or bias is not None:
-        x = apply_softcap(_fill_masked(x, is_masked, 0), options.softcap)
+    x = apply_threshold(
+        layout, -x if arguments.mode == SOFTMIN else x, arguments.threshold, arguments.tie_end_index
+    )
+    is_masked = _find_masked_classes(layout, arguments.mask, arguments.lengths)
+    inverse = invert_temperature(
+        layout, arguments.temperature, arguments.temperature_tensor, x.dtype
+    )
+    if arguments.softcap or bias is not None:
+        x = apply_softcap(_fill_masked(x, is_masked, 0), arguments.softcap)
     if bias is not None:
         check_floating("bias", bias.dtype)
         x, inverse = _add_bias(x, layout.align_broadcast("bias", bias), inverse)
-    softmax = Softmax(_mask_logits(x, is_masked, options.dim), options.dim, inverse)
-    if options.mode == LOG_SOFTMAX:
+    softmax = Softmax(_mask_logits(x, is_masked, arguments.dim), arguments.dim, inverse)
+    if arguments.mode == LOG_SOFTMAX:
         return _fill_masked(softmax.compute_log_probs(), is_masked, -inf).to(dtype)
     return _fill_masked(softmax.compute_probs(), is_masked, 0).to(dtype)
 
 
-def _decompose_softmax_backward(
-    grad_output: Tensor,
-    output: Tensor,
-    temperature_tensor: Tensor | None,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    options: SoftmaxOptions,
-) -> tuple[Tensor, Tensor]:
+def _decompose_backward(
+    arguments: SoftmaxArguments, output: Tensor, grad_output: Tensor
+) -> _Gradients:
     """Return what the backward operator does, for a call without `softcap`."""
-    dim, layout = options.dim, RowLayout(output, options.dim)
+    dim, layout = arguments.dim, RowLayout(output, arguments.dim)
     y = output.to(get_compute_dtype(output))
     g = grad_output.to(y.dtype)
-    if options.mode == LOG_SOFTMAX:
-        is_masked = _find_masked_classes(layout, mask, lengths)
+    if arguments.mode == LOG_SOFTMAX:
+        is_masked = _find_masked_classes(layout, arguments.mask, arguments.lengths)
         g = _fill_masked(g, is_masked, 0)
         grad_logits = _fill_masked(g - y.exp() * g.sum(dim, keepdim=True), is_masked, 0)
     else:
         grad_logits = multiply_or_zero(y, g - multiply_or_zero(y, g).sum(dim, keepdim=True))
-    inverse = invert_temperature(layout, options.temperature, temperature_tensor, y.dtype)
-    return grad_logits * (-inverse if options.mode == SOFTMIN else inverse), grad_logits
+    inverse = invert_temperature(
+        layout, arguments.temperature, arguments.temperature_tensor, y.dtype
+    )
+    return _Gradients(
+        grad_logits * (-inverse if arguments.mode == SOFTMIN else inverse), grad_logits
+    )
+
+
+_BACKWARD_CALL = BackwardCall(SOFTMAX_OPERATOR, _BACKWARD, saved_name="output")
 
 
 class SoftmaxFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        temperature_tensor: Tensor | None,
-        mask: Tensor | None,
-        lengths: Tensor | None,
-        threshold: Tensor | None,
-        tie_end_index: Tensor | None,
-        bias: Tensor | None,
-        dtype: torch.dtype | None,
-        options: SoftmaxOptions,
-    ) -> Tensor:
-        tensors = temperature_tensor, mask, lengths, threshold, tie_end_index
-        output = call_below_autograd(_SOFTMAX, (input, *tensors, bias, dtype, *options))
-        if ctx.needs_input_grad[1] or options.softcap:
-            ctx.save_for_backward(output, input, bias, *tensors)
-        else:
-            ctx.save_for_backward(output, None, None, *tensors)
-        ctx.input_dtype, ctx.options = input.dtype, options
+    def forward(ctx: Any, *values: Any) -> Tensor:
+        arguments, layout = SoftmaxArguments._make(values), SOFTMAX_OPERATOR.layout
+        output, input, bias = (
+            SOFTMAX_OPERATOR.call_flat_kernel(values),
+            arguments.input,
+            arguments.bias,
+        )
+        ctx.input_dtype = input.dtype
         if bias is not None:
             # A sum over broadcast dimensions is rounded once, after the last term.
-            ctx.grad_bias_dtype = (
-                bias.dtype if bias.shape == input.shape else get_compute_dtype(output)
-            )
+            ctx.bias_dtype = bias.dtype if bias.shape == input.shape else get_compute_dtype(output)
+        if not (arguments.softcap or ctx.needs_input_grad[layout.indices["temperature_tensor"]]):
+            values = layout.replace(values, input=None, bias=None)  # The output is enough.
+        save_arguments(ctx, layout, values, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        """Autograd sums the bias's gradient over its broadcast dimensions."""
-        output, input, bias, temperature_tensor, mask, lengths, threshold, tie_end_index = (
-            ctx.saved_tensors
-        )
-        needs_grad_input, needs_grad_temperature, _, _, _, _, needs_grad_bias = (
-            ctx.needs_input_grad[:7]
-        )
-        tensors, options = (temperature_tensor, mask, lengths), ctx.options
-        grad_input = grad_temperature = grad_bias = None
         if is_backward_differentiated():
-            if input is not None:
-                inputs = input, *tensors, threshold, tie_end_index, bias, output.dtype, options
-                return compute_vjp(ctx, _decompose_softmax, inputs, [grad_output])
-            grad_input, grad_logits = _decompose_softmax_backward(
-                grad_output, output, *tensors, options
-            )
-            grad_bias = grad_logits if needs_grad_bias else None
-        elif needs_grad_input or needs_grad_bias:
-            input_dtype = ctx.input_dtype if needs_grad_input else None
-            bias_dtype = ctx.grad_bias_dtype if needs_grad_bias else None
-            arguments = grad_output, output, *tensors, input, input_dtype, bias_dtype, *options
-            grad_input, grad_bias = call_below_autograd(_SOFTMAX_BACKWARD, arguments)
-        if needs_grad_temperature:
-            arguments = grad_output, input, *tensors, threshold, tie_end_index, bias, *options
-            per_row = call_below_autograd(_SOFTMAX_GRAD_TEMPERATURE, arguments)
-            grad_temperature = reduce_grad_temperature(per_row, temperature_tensor, options.dim)
-        return grad_input, grad_temperature, None, None, None, None, grad_bias, None, None
+            arguments, output = load_arguments(ctx)
+            if arguments.input is not None:
+                return compute_vjp(ctx, _decompose_softmax, [grad_output], arguments)
+            gradients = _decompose_backward(arguments, output, grad_output)._asdict()
+            return arrange_gradients(ctx, gradients)
+        needs_grad, saved, gradients = (
+            SoftmaxArguments._make(ctx.needs_input_grad),
+            ctx.saved_tensors,
+            {},
+        )
+        if needs_grad.input or needs_grad.bias:
+            keywords = {
+                "grad_output": grad_output,
+                "input_dtype": ctx.input_dtype if needs_grad.input else None,
+                "bias_dtype": ctx.bias_dtype if needs_grad.bias else None,
+            }
+            gradients["input"], gradients["bias"] = _BACKWARD_CALL.run(ctx, saved, keywords)
+        if not needs_grad.temperature_tensor:
+            return arrange_gradients(ctx, gradients)
+        arguments, _ = load_arguments(ctx, saved)
+        gradients["temperature_tensor"] = _GRAD_TEMPERATURE.call_kernel(
+            _GradTemperatureArguments(grad_output, arguments)
+        )
+        return arrange_gradients(ctx, gradients, arguments.temperature_tensor, arguments.dim)
 
 
-dispatch_softmax = register_differentiable(
-    _SOFTMAX, SoftmaxOptions, SoftmaxFunction, _decompose_softmax
-)
+SOFTMAX_OPERATOR.register_gradient(get_fast_apply(SoftmaxFunction), _decompose_softmax)
 
 
 def _expand_rank(tensor: Tensor, input: Tensor, dim: int) -> Tensor:
@@ -270,7 +269,22 @@ def _expand_rank(tensor: Tensor, input: Tensor, dim: int) -> Tensor:
     return tensor
 
 
-def _compute_softmax(
+def _compute_softmax(arguments: SoftmaxArguments) -> Tensor:
+    if (mask := arguments.mask) is not None:
+        if mask.dtype.itemsize > 1:
+            mask = mask != 0
+        if mask.dim() != 1 or mask.numel() == 1:  # The operator accepts a vector along `dim`.
+            mask = _expand_rank(mask, arguments.input, arguments.dim)
+        arguments = arguments._replace(mask=mask)
+    if (bias := arguments.bias) is not None:
+        arguments = arguments._replace(bias=_expand_rank(bias, arguments.input, arguments.dim))
+    return SOFTMAX_OPERATOR.dispatch(arguments)
+
+
+_RULE = Rule(SOFTMAX_OPERATOR.layout, _compute_softmax, takes_jagged=True)
+
+
+def _route_softmax(
     mode: int,
     input: Tensor,
     dim: int | None,
@@ -281,7 +295,8 @@ def _compute_softmax(
     softcap: float | None,
     bias: Tensor | None,
 ) -> Tensor:
-    check_tensor("input", input)
+    if type(input) is not Tensor:
+        check_tensor("input", input)
     dim = get_default_softmax_dim(input) if dim is None else to_int("dim", dim)
     if dtype is not None:
         check_dtype(dtype)
@@ -289,23 +304,37 @@ def _compute_softmax(
         check_tensor("mask", mask)
         if mask.is_floating_point():
             raise ValueError(f"mask must be boolean or integer, got {mask.dtype}")
-        if mask.dtype.itemsize > 1:
-            mask = mask != 0
-        if mask.dim() != 1 or mask.numel() == 1:  # The operator accepts a vector along `dim`.
-            mask = _expand_rank(mask, input, dim)
     if bias is not None:
         check_tensor("bias", bias)
-        bias = _expand_rank(bias, input, dim)
     if lengths is not None:
         lengths = to_integer_tensor("lengths", lengths, input)
-    temperature, temperature_tensor = split_temperature(temperature, input)
+    temperature_tensor = None
+    if type(temperature) is not float or temperature != 1.0:
+        temperature, temperature_tensor = split_temperature(temperature, input)
     dtype = dtype or get_probability_dtype(input)
-    arguments = input, temperature_tensor, mask, lengths, None, None, bias, dtype
-    return dispatch_softmax(
-        arguments, SoftmaxOptions(dim, mode, temperature, parse_softcap(softcap))
+    softcap = 0.0 if softcap is None else parse_softcap(softcap)
+    threshold = tie_end_index = None
+    arguments = make_record(
+        SoftmaxArguments,
+        (
+            input,
+            temperature_tensor,
+            mask,
+            lengths,
+            threshold,
+            tie_end_index,
+            bias,
+            dtype,
+            dim,
+            mode,
+            temperature,
+            softcap,
+        ),
     )
+    return _compute_softmax(arguments) if type(input) is Tensor else route(_RULE, arguments)
 
 
+@make_overridable
 def softmax(
     input: Tensor,
     dim: int | None = None,
@@ -320,7 +349,7 @@ def softmax(
     """Softmax of `softcap(input) / temperature + bias` along `dim`.
 
     Args:
-        input: Logits. `-inf` marks a class with probability 0.
+        input: Floating logits. `-inf` marks a class with probability 0.
         dim: The class dimension. None is the last one, up to rank 2.
         dtype: The result's dtype.
         temperature: A scalar, or a differentiable tensor with one value or one for each row.
@@ -330,16 +359,17 @@ def softmax(
         softcap: Replaces `input` with `softcap * tanh(input / softcap)`.
         bias: Floating and differentiable, in any shape that `mask` may have. It may hold `-inf`.
 
-    Masked classes get probability 0 and gradient 0, also in a fully masked row.
+    Returns:
+        Probabilities in the shape of `input`, and in its dtype unless `dtype` is given. Masked
+        classes get probability 0 and gradient 0, also in a fully masked row.
 
     >>> torchext.softmax(torch.tensor([[1.0, 2.0, 9.0]]), temperature=0.5, lengths=2)
     tensor([[0.1192, 0.8808, 0.0000]])
     """
-    if type(input) is not Tensor and needs_redirect(input):
-        return redirect_call(softmax, locals())
-    return _compute_softmax(SOFTMAX, input, dim, dtype, temperature, mask, lengths, softcap, bias)
+    return _route_softmax(SOFTMAX, input, dim, dtype, temperature, mask, lengths, softcap, bias)
 
 
+@make_overridable
 def log_softmax(
     input: Tensor,
     dim: int | None = None,
@@ -351,18 +381,21 @@ def log_softmax(
     softcap: float | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """The logarithm of `softmax`, with the same arguments. Masked classes get `-inf`.
+    """The logarithm of `softmax`.
+
+    Args:
+        input, dim, dtype, temperature, mask, lengths, softcap, bias: As for `softmax`.
+
+    Returns:
+        Log-probabilities in the shape and dtype that `softmax` gives. Masked classes get `-inf`.
 
     >>> torchext.log_softmax(torch.zeros(3), mask=torch.tensor([True, False, True]))
     tensor([-0.6931,    -inf, -0.6931])
     """
-    if type(input) is not Tensor and needs_redirect(input):
-        return redirect_call(log_softmax, locals())
-    return _compute_softmax(
-        LOG_SOFTMAX, input, dim, dtype, temperature, mask, lengths, softcap, bias
-    )
+    return _route_softmax(LOG_SOFTMAX, input, dim, dtype, temperature, mask, lengths, softcap, bias)
 
 
+@make_overridable
 def softmin(
     input: Tensor,
     dim: int | None = None,
@@ -374,11 +407,16 @@ def softmin(
     softcap: float | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`softmax` of `-input`, with the same arguments. `+inf` marks a class with probability 0.
+    """`softmax` of `-input`.
+
+    Args:
+        input: Floating values. `+inf` marks a class with probability 0.
+        dim, dtype, temperature, mask, lengths, softcap, bias: As for `softmax`.
+
+    Returns:
+        Probabilities in the shape and dtype that `softmax` gives.
 
     >>> torchext.softmin(torch.tensor([0.0, 1.0, torch.inf]))
     tensor([0.7311, 0.2689, 0.0000])
     """
-    if type(input) is not Tensor and needs_redirect(input):
-        return redirect_call(softmin, locals())
-    return _compute_softmax(SOFTMIN, input, dim, dtype, temperature, mask, lengths, softcap, bias)
+    return _route_softmax(SOFTMIN, input, dim, dtype, temperature, mask, lengths, softcap, bias)

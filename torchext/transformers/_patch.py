@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from torchext._validation import check_non_negative, check_unit_interval
+from torchext._validation import parse_non_negative, parse_unit_interval
 from torchext.transformers._fused_head import FusedHead, HeadOptions, get_checked_head
 from torchext.transformers._outputs import convert_output
 
@@ -204,8 +204,8 @@ def patch_causal_lm[Model: nn.Module](
     (True, None)
     """
     options = HeadOptions(
-        check_non_negative("z_loss", z_loss),
-        check_unit_interval("label_smoothing", label_smoothing),
+        parse_non_negative("z_loss", z_loss),
+        parse_unit_interval("label_smoothing", label_smoothing),
         chunk_size,
     )
     pretrained = _find_pretrained_model(model)

@@ -373,8 +373,7 @@ class InnerVectorized {
     TORCHEXT_INLINE auto make_prefetcher(const void* start, int64_t element_size) const {
       return [start, class_bytes = element_size * row_count_](int64_t i)
                  __attribute__((always_inline)) {
-                   for (size_t line = 0; line < sizeof(Wide); line += kCacheLineBytes)
-                     prefetch(start, i * class_bytes + line + kPrefetchDistanceBytes);
+                   prefetch_vector<Wide>(start, i * class_bytes + kPrefetchDistanceBytes);
                  };
     }
 

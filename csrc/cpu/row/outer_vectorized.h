@@ -18,7 +18,7 @@ class OuterVectorized {
   static constexpr int kLaneCount = Vector::kLaneCount;
 
  public:
-  static constexpr int kMaxVectorCount = kMaxBatchSize<ComputeType> / kLaneCount;
+  static constexpr int kMaxVectorCount = kBatchVectorCount<ComputeType>;
   static constexpr size_t kTileBufferBytes = Operands::kCount * kStagedClassCount * sizeof(Vector);
 
   static int64_t get_tile_count(int64_t class_count) {
@@ -284,8 +284,7 @@ class OuterVectorized {
                    const uint64_t step = first_step + c;
                    const int64_t offset = step / kMaxVectorCount * stream.burst_bytes +
                                           step % kMaxVectorCount * stream.step_bytes;
-                   for (size_t i = 0; i < sizeof(Vector); i += kCacheLineBytes)
-                     prefetch(stream.start, offset + i);
+                   prefetch_vector<Vector>(stream.start, offset);
                  };
     }
 

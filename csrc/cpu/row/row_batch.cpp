@@ -6,15 +6,6 @@
 #include "cpu/workspace.h"
 
 namespace torchext {
-namespace {
-
-template <class Vector>
-TORCHEXT_INLINE void prefetch_vector(const void* per_row_values) {
-  for (size_t i = 0; i < sizeof(Vector); i += kCacheLineBytes)
-    prefetch(per_row_values, kPerRowPrefetchDistanceBytes + i);
-}
-
-}  // namespace
 
 template <class ComputeType>
 RowBatch<ComputeType>::RowBatch(const RowParams& params, RowCoordinates first, int count,
@@ -149,7 +140,7 @@ Vector RowBatch<ComputeType>::Accessor<Vector>::read(const TensorRef& operand) c
   if (rows.stride == 0) return Vector(operand.load_float<ComputeType>(rows.offset));
   if (is_one_vector(operand)) {
     const ComputeType* source = operand.get_pointer<ComputeType>(rows.offset);
-    prefetch_vector<Vector>(source);
+    prefetch_vector<Vector>(source, kPerRowPrefetchDistanceBytes);
     return Vector::load(source);
   }
   Vector value(0);
@@ -165,7 +156,7 @@ void RowBatch<ComputeType>::Accessor<Vector>::write(const TensorRef& operand,
   if (!is_one_vector(operand))
     return scatter(operand, rows, reinterpret_cast<const ComputeType*>(&value));
   ComputeType* destination = operand.get_pointer<ComputeType>(rows.offset);
-  prefetch_vector<Vector>(destination);
+  prefetch_vector<Vector>(destination, kPerRowPrefetchDistanceBytes);
   value.store(destination);
 }
 

@@ -201,7 +201,7 @@ void dispatch_schedule(const Op& op, DeviceContext& context) {
 
 template <class Op>
 void launch_row_op(const Op& op, DeviceContext& context) {
-  static_assert(RowOp<Op>);
+  check_row_op<Op>();
   dispatch_compute_dtype(
       op, [&]<class ComputeType>(ComputeType) { dispatch_schedule<Op, ComputeType>(op, context); });
 }

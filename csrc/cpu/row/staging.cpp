@@ -198,7 +198,6 @@ PrefetchStream make_prefetch_stream(const TensorRef& operand, int64_t offset, in
   const int64_t row_bytes = operand.row_strides[0] * element_bytes;
   const int64_t class_bytes = operand.class_stride * element_bytes;
   const int64_t vector_bytes = kStagedRowCount<ComputeType> * row_bytes;
-  constexpr int kBurstStepCount = kMaxBatchSize<ComputeType> / kStagedRowCount<ComputeType>;
   const auto get_start = [&](int64_t distance) {
     const uintptr_t first = reinterpret_cast<uintptr_t>(operand.data) + offset * element_bytes;
     return reinterpret_cast<const char*>(first + distance);
@@ -206,7 +205,7 @@ PrefetchStream make_prefetch_stream(const TensorRef& operand, int64_t offset, in
   if (!is_row_major(operand)) {
     // A burst is one class of the next batch, or of this batch's next tile.
     const int64_t distance = class_count <= kMaxBatchPrefetchClassCount
-                                 ? kBurstStepCount * vector_bytes
+                                 ? kBatchVectorCount<ComputeType> * vector_bytes
                                  : kStagedClassCount * class_bytes;
     return {get_start(distance), vector_bytes, class_bytes};
   }
@@ -214,7 +213,7 @@ PrefetchStream make_prefetch_stream(const TensorRef& operand, int64_t offset, in
   const bool is_dense = row_bytes <= kMaxPrefetchedStrideRatio * class_count * class_bytes;
   const int64_t step_bytes = is_dense ? vector_bytes / class_count : 0;
   return {get_start(std::max<int64_t>(vector_bytes, kMinOuterPrefetchDistanceBytes)), step_bytes,
-          kBurstStepCount * step_bytes};
+          kBatchVectorCount<ComputeType> * step_bytes};
 }
 
 template PrefetchStream make_prefetch_stream<float>(const TensorRef&, int64_t, int64_t);

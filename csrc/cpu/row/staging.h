@@ -25,6 +25,8 @@ inline constexpr int kMaxBatchSize = kMaxBatchBytesPerClass / sizeof(ComputeType
 // A tile is stored class by class, each class as one wide vector of rows.
 template <class ComputeType>
 inline constexpr int kStagedRowCount = WideVec<ComputeType>::kLaneCount;
+template <class ComputeType>
+inline constexpr int kBatchVectorCount = kMaxBatchSize<ComputeType> / kStagedRowCount<ComputeType>;
 inline constexpr int kStagedClassCount = 64;
 
 struct StridedTile {

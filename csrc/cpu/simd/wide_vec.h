@@ -3,10 +3,18 @@
 #pragma once
 
 #include "cpu/simd/vec_math.h"
+#include "cpu/tuning.h"
 
 namespace torchext {
 
 inline constexpr int kWideVectorCount = kVectorBytes == 64 ? 2 : 4;
+
+// As an argument of map_parts, it gives each part's index.
+struct PartIndices {
+  struct {
+    TORCHEXT_INLINE int operator[](int i) const { return i; }
+  } parts;
+};
 
 // Returns the Result whose part i is f(part i of each argument).
 template <class Result, class F, class... Arguments>
@@ -15,6 +23,13 @@ TORCHEXT_INLINE Result map_parts(const F& f, const Arguments&... arguments) {
 #pragma GCC unroll 4
   for (int i = 0; i < kWideVectorCount; ++i) result.parts[i] = f(arguments.parts[i]...);
   return result;
+}
+
+// Prefetches as many bytes as a Vector has, from `offset` on.
+template <class Vector>
+TORCHEXT_INLINE void prefetch_vector(const void* base, int64_t offset) {
+  for (size_t line = 0; line < sizeof(Vector); line += kCacheLineBytes)
+    prefetch(base, offset + line);
 }
 
 #define TORCHEXT_WIDE_OPERATOR(Result, Operand, op)                                                \
@@ -64,10 +79,7 @@ struct WideVec {
   // Part i is make_part(i).
   template <class F>
   TORCHEXT_INLINE static WideVec generate(const F& make_part) {
-    WideVec x;
-#pragma GCC unroll 4
-    for (int i = 0; i < kWideVectorCount; ++i) x.parts[i] = make_part(i);
-    return x;
+    return map_parts<WideVec>(make_part, PartIndices{});
   }
 
   TORCHEXT_INLINE static WideVec load(const ComputeType* source) {

@@ -23,7 +23,7 @@ class FusedReduction {
     reduction_ = op.reduction;
     row_count_ = int(row_count);
     counter_ = pending->counter;
-    inputs_ = {op.input.get_pointer<float>(0), op.row_weight.get_pointer<float>(0),
+    inputs_ = {op.input.get_pointer<float>(0), op.divisor_term.get_pointer<float>(0),
                op.z_loss_term.get_pointer<float>(0), op.z_loss_weight.get_pointer<float>(0)};
     outputs_ = {op.loss.get_pointer<float>(0), op.inverse_total_weight.get_pointer<float>(0),
                 op.inverse_z_loss_weight.get_pointer<float>(0)};

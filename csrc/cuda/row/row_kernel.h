@@ -62,7 +62,7 @@ bool try_vectorized_kernels(const Op& op, const OpTraits& traits, DeviceContext&
 
 template <class Op>
 void launch_row_op(const Op& op, DeviceContext& context) {
-  static_assert(RowOp<Op>);
+  check_row_op<Op>();
   const OpTraits traits = make_op_traits(op);
   if constexpr (Op::kVectorizable) {
     if (op.compute_dtype == Dtype::kFloat32 && try_vectorized_kernels(op, traits, context)) return;

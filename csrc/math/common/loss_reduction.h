@@ -20,9 +20,9 @@ struct LossTermRef : PerRowRef {};
 // ops/common/loss.h binds all of these.
 struct LossParams : RowOpBase {
   Reduction reduction = Reduction::kNone;
-  // The forward pass stores these. A mean is sum(row_loss) / sum(row_weight).
+  // The forward pass stores these. A mean is sum(row_loss) / sum(divisor_term).
   LossTermRef<0> row_loss;
-  LossTermRef<1> row_weight;
+  LossTermRef<1> divisor_term;
   // A mean adds sum(z_loss_term) / sum(z_loss_weight), if the loss has them.
   LossTermRef<2> z_loss_term;
   LossTermRef<3> z_loss_weight;
@@ -43,7 +43,7 @@ struct LossParams : RowOpBase {
 
 template <class Vector>
 struct LossSums {
-  Vector row_loss, row_weight, z_loss_term, z_loss_weight;
+  Vector row_loss, divisor_term, z_loss_term, z_loss_weight;
 };
 
 template <class Vector>
@@ -56,8 +56,8 @@ struct ReducedLoss {
       return reduction == Reduction::kMean ? select(divisor != Vector(0), sum / divisor, Vector(0))
                                            : sum;
     };
-    return {divide(sums.row_loss, sums.row_weight) + divide(sums.z_loss_term, sums.z_loss_weight),
-            divide(Vector(1), sums.row_weight), divide(Vector(1), sums.z_loss_weight)};
+    return {divide(sums.row_loss, sums.divisor_term) + divide(sums.z_loss_term, sums.z_loss_weight),
+            divide(Vector(1), sums.divisor_term), divide(Vector(1), sums.z_loss_weight)};
   }
 };
 
@@ -66,7 +66,7 @@ struct LossReduction : RowOpBase {
   static constexpr bool kVectorizable = false;
 
   Reduction reduction;
-  PerClassInput<struct RowWeightTag> row_weight;
+  PerClassInput<struct DivisorTermTag> divisor_term;
   PerClassInput<struct ZLossTermTag> z_loss_term;
   PerClassInput<struct ZLossWeightTag> z_loss_weight;
   PerRowRef loss, inverse_total_weight, inverse_z_loss_weight;
@@ -75,7 +75,7 @@ struct LossReduction : RowOpBase {
   using State = LossSums<Vector>;
 
   TORCHEXT_INLINE auto get_tile_operands() const {
-    return list_operands(input, row_weight, z_loss_term, z_loss_weight);
+    return list_operands(input, divisor_term, z_loss_term, z_loss_weight);
   }
 
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
@@ -90,7 +90,7 @@ struct LossReduction : RowOpBase {
       tile.load(operand);
       return tile.sum([](Vector x) { return x; }, operand);
     };
-    return {sum(input), sum(row_weight), sum(z_loss_term), sum(z_loss_weight)};
+    return {sum(input), sum(divisor_term), sum(z_loss_term), sum(z_loss_weight)};
   }
 
   template <class Accessor, class Vector>

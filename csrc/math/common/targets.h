@@ -42,7 +42,7 @@ struct Targets {
 
   // The row's term of a mean's divisor: its label's weight, 1 for soft labels, and 0 if ignored.
   template <class Accessor, class Vector>
-  TORCHEXT_INLINE Vector load_row_weight(const Accessor& accessor, Vector is_valid_row) const {
+  TORCHEXT_INLINE Vector load_divisor_term(const Accessor& accessor, Vector is_valid_row) const {
     if (weight_at_label.is_present())
       return multiply_or_zero(is_valid_row, accessor.load(weight_at_label));
     return !is_soft && weight.is_present() ? accessor.load_at_label(weight) : is_valid_row;
@@ -50,8 +50,8 @@ struct Targets {
 
   // The part of u at the label.
   template <class Vector>
-  TORCHEXT_INLINE Vector get_label_weight(Vector row_weight) const {
-    return is_soft ? Vector(0) : row_weight * Vector(on_value);
+  TORCHEXT_INLINE Vector get_label_weight(Vector divisor_term) const {
+    return is_soft ? Vector(0) : divisor_term * Vector(on_value);
   }
 
   // `grad` has the gradient with respect to u, after load_dense. A term of weight 0 has no

@@ -35,7 +35,7 @@ LossOutputs::LossOutputs(OpContext& context, LossParams& params, const Statistic
   // Each temporary is an output of the loss and an input of the reduction.
   const std::pair<TensorRef&, TensorRef&> temporaries[] = {
       {params.row_loss, op.input},
-      {params.row_weight, op.row_weight},
+      {params.divisor_term, op.divisor_term},
       {params.z_loss_term, op.z_loss_term},
       {params.z_loss_weight, op.z_loss_weight}};
   const int temporary_count = reduction != Reduction::kMean ? 1 : has_z_loss ? 4 : 2;

@@ -16,6 +16,8 @@
       [](torch::stable::detail::StableLibrary& library) { library __VA_ARGS__; }, "torchext",      \
       torchext::get_dispatch_key(), __FILE__, __LINE__)
 #define TORCHEXT_KERNEL(name) TORCHEXT_NAMED_KERNEL(#name, &name)
+// The same for a function whose first parameter is a record, whose fields end the schema.
+#define TORCHEXT_RECORD_KERNEL(name) TORCHEXT_NAMED_KERNEL(#name, &FlatSignature<&name>::call)
 #define TORCHEXT_NAMED_KERNEL(name, function)                                 \
   .impl(register_direct_kernel(name, make_direct_kernel<function>(function)), \
         call_boxed<TORCH_BOX(function)>)
@@ -23,7 +25,7 @@
 namespace torchext {
 
 // PyTorch's mapping from C++ to Python exception types differs between versions, so the message
-// starts with the name of the Python type, which torchext/_autograd.py restores.
+// starts with the name of the Python type, which torchext/_operator.py restores.
 template <void (*kKernel)(StableIValue*, uint64_t, uint64_t)>
 void call_boxed(StableIValue* stack, uint64_t argument_count, uint64_t output_count) {
   try {
@@ -34,5 +36,22 @@ void call_boxed(StableIValue* stack, uint64_t argument_count, uint64_t output_co
     throw std::runtime_error(std::string("IndexError: ") + error.what());
   }
 }
+
+// A record is an aggregate with the fields of a Python NamedTuple, and their types in `Fields`.
+template <class Result, class Record, class... Args>
+typename Record::Fields get_record_fields(Result (*)(const Record&, Args...));
+
+template <auto kFunction, class Fields = decltype(get_record_fields(kFunction))>
+struct FlatSignature;
+
+template <class Result, class Record, class... Args, Result (*kFunction)(const Record&, Args...),
+          class... Fields>
+struct FlatSignature<kFunction, std::tuple<Fields...>> {
+  static Result call(Args... args, Fields... fields) { return kFunction({fields...}, args...); }
+};
+
+// A tensor field of a record.
+using TensorField = const Tensor&;
+using OptionalTensorField = const OptionalTensor&;
 
 }  // namespace torchext

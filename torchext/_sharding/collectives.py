@@ -8,18 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchext._library import SymInt
+from torchext._records import SymInt
 from torchext._torch_compat import all_reduce_sum, assert_on_device, find_process_group
 
 
 class VocabShard(NamedTuple):
     """This rank has some of `vocab_size` classes, from `vocab_start` on."""
 
-    vocab_start: SymInt
-    vocab_size: SymInt
-    group_names: str  # Comma-separated: one for each mesh dimension that divides the classes.
+    vocab_start: SymInt = 0
+    vocab_size: SymInt = 0
+    # Comma-separated: one for each mesh dimension that divides the classes, so possibly none.
+    group_names: str = ""
 
-    def find_groups(self) -> list[dist.ProcessGroup]:
+    def find_groups(self) -> "list[dist.ProcessGroup]":
         return [find_process_group(name) for name in self.group_names.split(",")]
 
     def count_shards(self) -> int:
@@ -66,14 +67,20 @@ def sum_gradients(value: Any, group_names: Sequence[str], like: Tensor | None = 
 
 
 def gather_shards(
-    values: Tensor, shard: VocabShard, class_count: int, row_count: int, failure: Exception | None
+    values: Tensor,
+    shard: VocabShard,
+    class_count: int,
+    row_count: int | Tensor,
+    failure: Exception | None,
 ) -> Tensor:
     """Stack the shards' `values`. Each has a status, so that all ranks raise if one does."""
     end = shard.vocab_start + class_count
     fields = failure is not None, row_count, shard.vocab_start, end, shard.vocab_size
     # Fills, unlike a copy from the host, neither wait for a GPU nor break a CUDA graph capture.
-    status = [values.new_full((1,), x, dtype=torch.int64).view(values.dtype) for x in fields]
-    gathered = torch.cat([values, *status])[None]
+    status = [
+        x if isinstance(x, Tensor) else values.new_full((), x, dtype=torch.int64) for x in fields
+    ]
+    gathered = torch.cat([values, torch.stack(status).view(values.dtype)])[None]
     for group in shard.find_groups():
         parts = gathered.new_empty(group.size(), *gathered.shape)
         dist.all_gather(list(parts), gathered, group)

@@ -1,5 +1,6 @@
 """Derives from the placements of a call's DTensors which part of each argument a rank needs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,21 +8,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torchext._autograd import check_first_order
+from torchext._records import Field, Role
 from torchext._row_layout import RowLayout
-from torchext.distributed._collectives import VocabShard, sum_gradients
+from torchext._sharding.collectives import VocabShard, sum_gradients
 
 # In torch 2.11, the backward pass of to_local drops second derivatives without an error.
 _HAS_SECOND_DERIVATIVES = torch.__version__ >= "2.16.0.dev0"
-
-# How a tensor parameter's dimensions match those of the logits. Any that is not listed is a
-# per-row argument, which has the row dimensions and may broadcast.
-_HAS_ALL_ROWS = (
-    *("input", "input_logits", "logits", "target_input", "target_logits"),
-    *("bias_index", "bias_value", "draft_probs", "draft_tokens", "index", "target", "token_ids"),
-)
-_IS_ALIGNED_FROM_RIGHT = "bias", "bitmask", "mask"
-_HAS_CLASSES_FIRST = "linear_bias", "linear_weight"
-_IS_NEVER_SHARDED = "target_linear_bias", "target_linear_weight", "weight"
 
 
 def _wrap_dim(dim: int, tensor: Tensor) -> int:
@@ -44,21 +36,21 @@ class Sharding:
     """Each mesh dimension divides one dimension of the logits, or none.
 
     Args:
-        name: The parameter that has the logits, or a linear layer's input.
-        dim: The class dimension.
+        fields: Those of the call's record. The first has the logits, or a fused head's input.
+        values: The record's values by name.
         row_rank: The number of leading dimensions that may stay sharded. None is all.
         can_shard_classes: Otherwise a sharded class dimension is gathered.
     """
 
     def __init__(
         self,
-        arguments: dict[str, Any],
-        name: str,
-        dim: int,
+        fields: Sequence[Field],
+        values: dict[str, Any],
         row_rank: int | None,
         can_shard_classes: bool,
     ) -> None:
-        input, weight = arguments[name], arguments.get("linear_weight")
+        name, dim = fields[0].name, values.get("dim", -1)
+        input, weight = values[name], values.get("linear_weight")
         if not isinstance(input, DTensor):
             # Under data parallelism it would have other rows on each rank.
             raise TypeError(
@@ -81,7 +73,6 @@ class Sharding:
         mesh_dims = list(enumerate(self._dims))
         self.row_mesh_dims = [m for m, d in mesh_dims if d in self._row_dims]
         self.class_mesh_dims = [m for m, d in mesh_dims if d == self.class_dim]
-        self._has_hidden_input = weight is not None
 
     def get_group_names(self, mesh_dims: list[int]) -> list[str]:
         return [self.mesh.get_group(m).group_name for m in mesh_dims]
@@ -100,9 +91,10 @@ class Sharding:
             start += offset
         return VocabShard(start, vocab_size, ",".join(self.get_group_names(self.class_mesh_dims)))
 
-    def to_local(self, name: str, tensor: Tensor, like: Tensor) -> Tensor:
+    def to_local(self, field: Field, tensor: Tensor, like: Tensor) -> Tensor:
         """Return this rank's part. A plain tensor counts as replicated."""
-        dims = [None if d is None else self._match_dim(name, tensor, d) for d in self._dims]
+        name = field.get_public_name()
+        dims = [None if d is None else self._match_dim(field, tensor, d) for d in self._dims]
         if not isinstance(tensor, DTensor):
             divided = [m for m, d in enumerate(self._dims) if d is not None]
             tensor = sum_gradients(tensor, self.get_group_names(divided), like)
@@ -158,25 +150,25 @@ class Sharding:
     def _shift_row_dim(self, dim: int, tensor: Tensor) -> int:
         return dim - 1 if dim > self.class_dim and tensor.dim() < len(self._shape) else dim
 
-    def _match_dim(self, name: str, tensor: Tensor, logit_dim: int) -> int | None:
+    def _match_dim(self, field: Field, tensor: Tensor, logit_dim: int) -> int | None:
         """Return the dimension of `tensor` that is divided with the logits' `logit_dim`.
 
         The global shapes are checked here, since local shapes could match on some of the ranks.
         """
-        may_broadcast = name not in _HAS_ALL_ROWS and name not in _HAS_CLASSES_FIRST
-        if name in _IS_NEVER_SHARDED or (may_broadcast and tensor.numel() == 1):
+        role = field.role
+        may_broadcast = role in (Role.PER_ROW, Role.BROADCAST)
+        if role in (Role.REPLICATED, Role.KEY) or (may_broadcast and tensor.numel() == 1):
             return None
         min_rank = len(self._row_dims)
-        if name in _HAS_CLASSES_FIRST:
+        if role is Role.CLASS_FIRST:
             if logit_dim != self.class_dim:
                 return None
             dim, min_rank = 0, 1
         elif logit_dim == self.class_dim:
-            is_logits = name == self._name and not self._has_hidden_input
-            if not (is_logits or (name == "target" and tensor.is_floating_point())):
+            if not (role is Role.LOGIT_SHAPED and tensor.is_floating_point()):
                 return None
             dim, min_rank = logit_dim, len(self._shape)
-        elif name in _IS_ALIGNED_FROM_RIGHT:
+        elif role is Role.BROADCAST:
             dim, min_rank = logit_dim - len(self._shape) + tensor.dim(), 0
             if dim < 0 or tensor.dim() == 1:  # A vector is along the classes.
                 return None
@@ -189,8 +181,8 @@ class Sharding:
                 return None
         kind = "classes" if logit_dim == self.class_dim else "rows"
         raise ValueError(
-            f"{name} must match the {self._shape[logit_dim]} {kind} along dimension {logit_dim} of "
-            f"the logits, got shape {list(tensor.shape)}"
+            f"{field.get_public_name()} must match the {self._shape[logit_dim]} {kind} along "
+            f"dimension {logit_dim} of the logits, got shape {list(tensor.shape)}"
         )
 
 

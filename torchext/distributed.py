@@ -1,20 +1,30 @@
-"""The vocabulary-parallel functions for plain tensors and a process group."""
+"""Losses over a vocabulary that is sharded across the ranks of a process group."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from torchext._ops.cross_entropy import cross_entropy
-from torchext._tensor_like import is_dtensor
+from torchext._linear.arguments import WeightShard
+from torchext._ops.cross_entropy import (
+    CROSS_ENTROPY_RULE,
+    compute_cross_entropy,
+    parse_cross_entropy,
+)
+from torchext._ops.cross_entropy_operators import CrossEntropyArguments
+from torchext._ops.linear_cross_entropy import linear_cross_entropy
+from torchext._ops.linear_log_prob import linear_log_prob
+from torchext._routing import is_dtensor, route
+from torchext._sharding.collectives import VocabShard, sum_gradients
 from torchext._torch_compat import get_default_process_group
 from torchext._validation import PerRow, Reduction, check_tensor, to_int
-from torchext.distributed._collectives import VocabShard, sum_gradients
-from torchext.distributed._linear_losses import (
-    compute_shard_linear_cross_entropy,
-    compute_shard_linear_log_prob,
-)
-from torchext.distributed._logit_losses import compute_cross_entropy
+
+__all__ = [
+    "vocab_parallel_cross_entropy",
+    "vocab_parallel_linear_cross_entropy",
+    "vocab_parallel_linear_log_prob",
+]
 
 
 def _parse_shard(
@@ -64,8 +74,11 @@ def vocab_parallel_cross_entropy(
         group: The ranks that share the vocabulary. None is the default group.
         vocab_start, vocab_size: The slice's first class and the total number of classes. Without
             them, slices are equal and in rank order.
+        ignore_index, reduction, label_smoothing, temperature, softcap, z_loss: As for
+            `cross_entropy`.
 
-    The other arguments are those of `cross_entropy`.
+    Returns:
+        The loss of `cross_entropy`, as a plain tensor.
 
     >>> import torch.distributed as dist
     >>> from torchext.distributed import vocab_parallel_cross_entropy
@@ -75,31 +88,35 @@ def vocab_parallel_cross_entropy(
     >>> dist.destroy_process_group()
     """
     check_tensor("input", input)
-    options: dict[str, Any] = {
-        "dim": -1,
-        "ignore_index": ignore_index,
-        "reduction": reduction,
-        "label_smoothing": label_smoothing,
-        "softcap": softcap,
-        "z_loss": z_loss,
-    }
-    if is_dtensor(input):
-        if vocab_start is not None or vocab_size is not None:
-            raise ValueError(
-                "vocab_start and vocab_size must be None with a DTensor, which knows its slices"
-            )
-        return cross_entropy(input, target, temperature=temperature, **options).full_tensor()
-    if is_dtensor(target):
-        target = target.full_tensor()  # type: ignore[attr-defined]
-    if input.dim() == 0:
-        raise ValueError("input must have a last dimension of classes, got shape []")
-    shard = _parse_shard(group, vocab_start, vocab_size, input.shape[-1])
-    temperature = sum_gradients(temperature, [shard.group_names], input)
-    return compute_cross_entropy(shard, input, target, temperature=temperature, **options)
+    shard = None
+    if not is_dtensor(input):
+        if input.dim() == 0:
+            raise ValueError("input must have a last dimension of classes, got shape []")
+        shard = _parse_shard(group, vocab_start, vocab_size, input.shape[-1])
+        target = target.full_tensor() if is_dtensor(target) else target  # type: ignore[attr-defined]
+        temperature = sum_gradients(temperature, [shard.group_names], input)
+    elif vocab_start is not None or vocab_size is not None:
+        raise ValueError(
+            "vocab_start and vocab_size must be None with a DTensor, which knows its slices"
+        )
+    params = parse_cross_entropy(
+        input,
+        target,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        temperature=temperature,
+        softcap=softcap,
+        z_loss=z_loss,
+    )
+    arguments = CrossEntropyArguments(input, needs_saved_statistics=False, params=params)
+    if shard is None:
+        return route(CROSS_ENTROPY_RULE, arguments).full_tensor()
+    return compute_cross_entropy(arguments, shard)
 
 
 def _apply_linear_loss(
-    compute_loss: Any,
+    function: Callable[..., Any],
     input: Tensor,
     linear_weight: Tensor,
     labels: Tensor,
@@ -117,7 +134,9 @@ def _apply_linear_loss(
     groups = [shard.group_names]
     temperature = sum_gradients(keywords.pop("temperature", 1.0), groups, input)
     input = sum_gradients(input, groups)
-    return compute_loss(shard, input, linear_weight, labels, temperature=temperature, **keywords)
+    return function(
+        input, WeightShard(linear_weight, shard), labels, temperature=temperature, **keywords
+    )
 
 
 def vocab_parallel_linear_cross_entropy(
@@ -141,6 +160,9 @@ def vocab_parallel_linear_cross_entropy(
         group, vocab_start, vocab_size: As for `vocab_parallel_cross_entropy`.
         keywords: Those of `linear_cross_entropy`. `weight` has the classes of all ranks.
 
+    Returns:
+        What `linear_cross_entropy` returns for the full vocabulary.
+
     >>> import torch.distributed as dist
     >>> from torchext.distributed import vocab_parallel_linear_cross_entropy
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -151,7 +173,7 @@ def vocab_parallel_linear_cross_entropy(
     """
     shard = group, vocab_start, vocab_size
     tensors = input, linear_weight, target
-    return _apply_linear_loss(compute_shard_linear_cross_entropy, *tensors, shard, keywords)
+    return _apply_linear_loss(linear_cross_entropy, *tensors, shard, keywords)
 
 
 def vocab_parallel_linear_log_prob(
@@ -164,7 +186,16 @@ def vocab_parallel_linear_log_prob(
     vocab_size: int | None = None,
     **keywords: Any,
 ) -> Any:
-    """`linear_log_prob`, with its keywords, sharded like `vocab_parallel_linear_cross_entropy`.
+    """`linear_log_prob` for a layer of whose classes each rank holds a slice.
+
+    Args:
+        input, linear_weight, group, vocab_start, vocab_size: As for
+            `vocab_parallel_linear_cross_entropy`.
+        index: Class indices into the full vocabulary, the same on every rank.
+        keywords: Those of `linear_log_prob`.
+
+    Returns:
+        What `linear_log_prob` returns for the full vocabulary.
 
     >>> import torch.distributed as dist
     >>> from torchext.distributed import vocab_parallel_linear_log_prob
@@ -176,4 +207,4 @@ def vocab_parallel_linear_log_prob(
     """
     shard = group, vocab_start, vocab_size
     tensors = input, linear_weight, index
-    return _apply_linear_loss(compute_shard_linear_log_prob, *tensors, shard, keywords)
+    return _apply_linear_loss(linear_log_prob, *tensors, shard, keywords)

@@ -1,0 +1,294 @@
+"""The operators and the gradient of a loss through a fused head."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils.flop_counter import register_flop_formula
+
+from torchext._autograd import (
+    Gradients,
+    arrange_gradients,
+    check_first_order,
+    get_output_mask,
+    load_arguments,
+    save_arguments,
+)
+from torchext._linear.arguments import LinearArguments
+from torchext._linear.chunks import ChunkPlan
+from torchext._linear.driver import (
+    ForwardResults,
+    LinearGradients,
+    allocate_kernel_gradients,
+    allocate_outputs,
+    compute_backward,
+    compute_forward,
+    has_safe_loss_scale,
+    precompute_gradients,
+)
+from torchext._linear.head import Head, Names
+from torchext._linear.kernel import GradOutputs
+from torchext._linear.shard_kernel import ShardKernel
+from torchext._operator import Operator, check_out_of_memory
+from torchext._ops.scale_rows import decompose_scale_gradient, scale_gradient
+from torchext._records import OutputMask, RecordLayout, Values
+from torchext._row_statistics import RowOutputs
+from torchext._sharding.collectives import (
+    VocabShard,
+)
+from torchext._torch_compat import (
+    are_saved_tensor_hooks_active,
+    get_fast_apply,
+    has_saved_tensor_hooks,
+    is_dispatcher_observed,
+    is_graph_retained,
+    is_legacy_batched,
+)
+from torchext._validation import NONE
+
+_GRADIENTS = RecordLayout(LinearGradients)
+_GRADIENT_NAMES = [field.name for field in _GRADIENTS.fields]
+_RESULTS = RecordLayout(ForwardResults)
+
+
+class GradientMode(Enum):
+    KEEP_LOGITS = auto()  # The backward pass overwrites the one chunk's logits: 3 matmuls.
+    PRECOMPUTE = auto()  # The forward pass computes the gradients, which are then scaled: 3.
+    RECOMPUTE = auto()  # The backward pass computes the logits again: 4.
+
+
+class _ForwardArguments[Params](NamedTuple):
+    call: LinearArguments[Params]
+    output_mask: OutputMask = (False,) * len(_GRADIENT_NAMES)  # It selects gradients to precompute.
+
+
+class _BackwardArguments[Params](NamedTuple):
+    call: LinearArguments[Params]
+    saved_statistics: Tensor | None
+    grad_outputs: GradOutputs
+    output_mask: OutputMask
+
+
+def is_real_tensor(tensor: Tensor) -> bool:
+    """False for the tensors with which a compiler traces a graph."""
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+def _is_recorded() -> bool:
+    """Whether a tracer of real tensors is active, which would record one batch's skipped rows."""
+    if not is_dispatcher_observed():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # Its import takes a second.
+
+    return torch.jit.is_tracing() or get_proxy_mode() is not None  # type: ignore[attr-defined]
+
+
+def select_gradient_mode(plan: ChunkPlan, needs_grad: Names) -> GradientMode:
+    # A compiler would copy kept logits, and a checkpoint would not free them.
+    is_eager = is_real_tensor(plan.kernel.layout.input) and not _is_recorded()
+    if is_eager and not are_saved_tensor_hooks_active() and plan.should_keep_logits(needs_grad):
+        return GradientMode.KEEP_LOGITS
+    if needs_grad and plan.kernel.reduction != NONE and has_safe_loss_scale(plan):
+        return GradientMode.PRECOMPUTE
+    return GradientMode.RECOMPUTE
+
+
+def _to_names(output_mask: OutputMask) -> Names:
+    return [name for name, is_needed in zip(_GRADIENT_NAMES, output_mask, strict=True) if is_needed]
+
+
+class LinearOperator[Params]:
+    """The forward and the backward operator of one loss.
+
+    Args:
+        make_kernel: Takes a `Head`, a record of `params_type` and a `VocabShard`.
+    """
+
+    def __init__(
+        self, name: str, params_type: type[Params], make_kernel: Callable[..., Any]
+    ) -> None:
+        self.name, self._make_kernel = name, make_kernel
+        self.layout = RecordLayout(LinearArguments[params_type])  # type: ignore[valid-type]
+        self.forward = Operator(
+            name,
+            _ForwardArguments[params_type],  # type: ignore[valid-type]
+            ForwardResults,
+            self._infer_forward,
+            self._compute_forward,
+        )
+        self.backward = Operator(
+            f"{name}_backward",
+            _BackwardArguments[params_type],  # type: ignore[valid-type]
+            LinearGradients,
+            self._infer_backward,
+            self._compute_backward,
+            is_backward=True,
+        )
+        apply = get_fast_apply(FusedLinearFunction)
+        self.forward.register_gradient(lambda *values: apply(*values, self), self._decompose)
+        for operator in self.forward, self.backward:
+            register_flop_formula(operator.op.overloadpacket, get_raw=True)(
+                partial(self._count_flops, operator.layout)
+            )
+
+    def __call__(
+        self, arguments: LinearArguments[Params], shard: VocabShard | None = None
+    ) -> RowOutputs:
+        arguments = arguments if shard is None else arguments._replace(shard=shard)
+        return self.forward(_ForwardArguments(arguments)).outputs
+
+    def make_plan(
+        self, call: LinearArguments[Params], saved_statistics: Tensor | None = None
+    ) -> ChunkPlan:
+        head = Head(call.head)
+        kernel = self._make_kernel(head, call.params, call.shard)
+        if call.shard.group_names:
+            kernel = ShardKernel(kernel, call, saved_statistics)
+        return ChunkPlan(head, kernel, call.skip_ignored_rows, call.chunk_size, call.shard)
+
+    def _compute_forward(self, arguments: _ForwardArguments[Params]) -> ForwardResults:
+        plan, needs_grad = self.make_plan(arguments.call), _to_names(arguments.output_mask)
+        return precompute_gradients(plan, needs_grad) if needs_grad else compute_forward(plan)
+
+    def _compute_backward(self, arguments: _BackwardArguments[Params]) -> LinearGradients:
+        plan = self.make_plan(arguments.call, arguments.saved_statistics)
+        return compute_backward(plan, arguments.grad_outputs, _to_names(arguments.output_mask))
+
+    def _infer_forward(self, arguments: _ForwardArguments[Params]) -> ForwardResults:
+        (head, kernel, *_), needs_grad = (
+            self.make_plan(arguments.call),
+            _to_names(arguments.output_mask),
+        )
+        new_scalar = partial(kernel.layout.input.new_empty, (), dtype=kernel.compute_dtype)
+        outputs = allocate_outputs(kernel)
+        return ForwardResults(
+            outputs if kernel.reduction == NONE else outputs._replace(values=new_scalar()),
+            new_scalar() if needs_grad else None,
+            LinearGradients(
+                head.allocate_gradients(needs_grad, is_rounded=False),
+                allocate_kernel_gradients(kernel, needs_grad),
+            ),
+        )
+
+    def _infer_backward(self, arguments: _BackwardArguments[Params]) -> LinearGradients:
+        (head, kernel, *_), needs_grad = (
+            self.make_plan(arguments.call),
+            _to_names(arguments.output_mask),
+        )
+        return LinearGradients(
+            head.allocate_gradients(needs_grad, is_rounded=True),
+            allocate_kernel_gradients(kernel, needs_grad),
+        )
+
+    def _decompose(self, arguments: _ForwardArguments[Params]) -> ForwardResults:
+        head, kernel, *_ = self.make_plan(arguments.call)
+        return ForwardResults(kernel.decompose(head.decompose()))
+
+    def _count_flops(self, layout: RecordLayout[Any], *values: Any, out_val: Any = None) -> int:
+        arguments = layout.unflatten(values)
+        plan, grad_outputs = (
+            self.make_plan(arguments.call),
+            getattr(arguments, "grad_outputs", None),
+        )
+        logits = plan.kernel.layout
+        rows = plan.select_rows(grad_outputs) if is_real_tensor(logits.input) else None
+        return plan.count_flops(
+            logits.row_count if rows is None else len(rows), _to_names(arguments.output_mask)
+        )
+
+
+class FusedLinearFunction(torch.autograd.Function):
+    """Its inputs are a forward operator's flat arguments, and then the `LinearOperator`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Values:
+        *values, operator = inputs
+        ctx.operator, ctx.layout = operator, operator.forward.layout
+        call, output_mask = ctx.layout.unflatten(values).call, get_output_mask(ctx, _GRADIENT_NAMES)
+        plan = operator.make_plan(call)
+        ctx.mode = select_gradient_mode(plan, _to_names(output_mask))
+        if ctx.mode is GradientMode.KEEP_LOGITS:
+            call = call._replace(chunk_size=max(plan.kernel.layout.row_count, 1))
+            ctx.kept_chunks = []
+            results = _run_driver(
+                compute_forward, plan._replace(chunk_size=call.chunk_size), ctx.kept_chunks
+            )
+        elif ctx.mode is GradientMode.PRECOMPUTE:
+            results = operator.forward.call_kernel(_ForwardArguments(call, output_mask))
+        else:
+            results = operator.forward.call_kernel(_ForwardArguments(call))
+        outputs = results.outputs
+        saved = (
+            outputs.saved_statistics,
+            results.gradient_scale,
+            *_GRADIENTS.flatten(results.gradients),
+        )
+        save_arguments(ctx, ctx.layout, ctx.layout.flatten(_ForwardArguments(call)), *saved)
+        ctx.set_materialize_grads(False)
+        constants = [name for name, x in plan.kernel.row_outputs.items() if not x.is_differentiable]
+        ctx.mark_non_differentiable(*(getattr(outputs, name) for name in constants))
+        return _RESULTS.flatten(ForwardResults(outputs))
+
+    @staticmethod
+    def backward(ctx: Any, grad_values: Any, grad_entropy: Any, *_: Any) -> Gradients:
+        operator, grad_outputs = ctx.operator, GradOutputs(grad_values, grad_entropy)
+        present = [x for x in grad_outputs if x is not None]
+        if not present:
+            return arrange_gradients(ctx, {})
+        check_first_order(operator.name)
+        arguments, saved_statistics, gradient_scale, *precomputed = load_arguments(ctx)
+        call, output_mask = arguments.call, get_output_mask(ctx, _GRADIENT_NAMES)
+        values = operator.layout.to_dict(call)
+        can_overwrite = not (is_compiling() or any(map(is_legacy_batched, present)))
+        if ctx.mode is GradientMode.PRECOMPUTE:
+            gradients = dict(zip(_GRADIENT_NAMES, precomputed, strict=True))
+            gradients = _scale_gradients(
+                ctx, gradients, gradient_scale * grad_values, values, can_overwrite
+            )
+        # Only the first backward pass through a retained graph finds the kept logits.
+        elif can_overwrite and (kept_chunks := vars(ctx).pop("kept_chunks", None)):
+            plan = operator.make_plan(call, saved_statistics)
+            gradients = _GRADIENTS.to_dict(
+                _run_driver(
+                    compute_backward, plan, grad_outputs, _to_names(output_mask), kept_chunks
+                )
+            )
+        else:
+            backward_arguments = _BackwardArguments(
+                call, saved_statistics, grad_outputs, output_mask
+            )
+            gradients = _GRADIENTS.to_dict(operator.backward.call_kernel(backward_arguments))
+        return arrange_gradients(ctx, gradients, values["temperature_tensor"])
+
+
+def _run_driver[Result](
+    function: Callable[..., Result], plan: ChunkPlan, *arguments: Any
+) -> Result:
+    """Kept logits never occur in a graph, so they need no operator, but only its error types."""
+    try:
+        return function(plan, *arguments)
+    except RuntimeError as error:
+        check_out_of_memory(error, plan.kernel.layout.input)
+        raise
+
+
+def _scale_gradients(
+    ctx: Any, gradients: dict[str, Any], scale: Tensor, values: dict[str, Any], can_overwrite: bool
+) -> dict[str, Any]:
+    """Multiply the precomputed `gradients`, and round each to its dtype in `values`."""
+    gradients = {name: x for name, x in gradients.items() if x is not None}
+    if not (can_overwrite and is_real_tensor(scale)):
+        return {name: decompose_scale_gradient(x, scale) for name, x in gradients.items()}
+    # A later backward pass or a saved-tensor hook may read the saved gradients again.
+    is_reusable = not (is_graph_retained() or has_saved_tensor_hooks(ctx))
+    return {
+        # The temperature's gradient is rounded only after its sum over rows.
+        name: scale_gradient(
+            x, scale, (x if name == "temperature_tensor" else values[name]).dtype, is_reusable
+        )
+        for name, x in gradients.items()
+    }

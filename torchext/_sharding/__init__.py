@@ -1,0 +1,1 @@
+"""Runs a function on DTensors, or on one shard of the classes."""
