@@ -12,17 +12,18 @@ namespace {
 // _KernelParams in torchext/_sharding/kernels.py. With `target`, an operator computes a
 // cross-entropy, and otherwise the log-probabilities of `index`, if any.
 struct ShardRecord {
-  using Fields =
-      std::tuple<OptionalTensorField, int64_t, int64_t, OptionalTensorField, OptionalTensorField,
-                 OptionalTensorField, OptionalTensorField, OptionalTensorField, OptionalTensorField,
-                 bool, int64_t, int64_t, int64_t, double, double, double, double>;
-
   OptionalTensorField weight_at_label;
   int64_t vocab_start, vocab_size;
   OptionalTensorField target, index, temperature_tensor, weight, row_mask, row_weight;
   bool return_statistics;
   int64_t dim, ignore_index, reduction;
   double temperature, label_smoothing, softcap, z_loss;
+
+  auto tie_fields() const {
+    return std::tie(weight_at_label, vocab_start, vocab_size, target, index, temperature_tensor,
+                    weight, row_mask, row_weight, return_statistics, dim, ignore_index, reduction,
+                    temperature, label_smoothing, softcap, z_loss);
+  }
 
   bool has_soft_labels() const { return target && is_floating(TensorArg(*target, "target").dtype); }
 
@@ -45,11 +46,20 @@ struct ShardRecord {
 
   void bind_loss(OpContext& context, CrossEntropyParams& params) const {
     bind_range(params);
-    CrossEntropyRecord{
-        *target, temperature_tensor, weight,    row_mask,    row_weight,      return_statistics,
-        dim,     ignore_index,       reduction, temperature, label_smoothing, softcap,
-        z_loss}
-        .bind(context, params);
+    const CrossEntropyRecord loss{.target = *target,
+                                  .temperature_tensor = temperature_tensor,
+                                  .weight = weight,
+                                  .row_mask = row_mask,
+                                  .row_weight = row_weight,
+                                  .return_statistics = return_statistics,
+                                  .dim = dim,
+                                  .ignore_index = ignore_index,
+                                  .reduction = reduction,
+                                  .temperature = temperature,
+                                  .label_smoothing = label_smoothing,
+                                  .softcap = softcap,
+                                  .z_loss = z_loss};
+    loss.bind(context, params);
     context.bind_per_row_float(params.targets.weight_at_label, weight_at_label, "weight");
   }
 

@@ -9,14 +9,16 @@ namespace {
 
 // DivergenceParams in torchext/_ops/divergence.py.
 struct DivergenceRecord {
-  using Fields = std::tuple<OptionalTensorField, OptionalTensorField, int64_t, int64_t, double,
-                            std::optional<double>, double, double>;
-
   OptionalTensorField temperature_tensor, row_mask;
   int64_t dim, reduction;
   double temperature;
   std::optional<double> beta;
   double softcap, target_softcap;
+
+  auto tie_fields() const {
+    return std::tie(temperature_tensor, row_mask, dim, reduction, temperature, beta, softcap,
+                    target_softcap);
+  }
 
   void bind(OpContext& context, DivergenceParams& params, const Tensor& target) const {
     params.mode = beta ? DivergenceMode::kJs : DivergenceMode::kKl;

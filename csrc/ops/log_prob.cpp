@@ -10,14 +10,15 @@ namespace {
 
 // LogProbParams in torchext/_ops/log_prob.py.
 struct LogProbRecord {
-  using Fields =
-      std::tuple<OptionalTensorField, OptionalTensorField, OptionalTensorField, OptionalTensorField,
-                 OptionalTensorField, int64_t, int64_t, bool, double, double>;
-
   OptionalTensorField index, temperature_tensor, row_mask, threshold, tie_end_index;
   int64_t dim, ignore_index;
   bool return_entropy;
   double temperature, softcap;
+
+  auto tie_fields() const {
+    return std::tie(index, temperature_tensor, row_mask, threshold, tie_end_index, dim,
+                    ignore_index, return_entropy, temperature, softcap);
+  }
 
   void bind(OpContext& context, LogProbParams& params) const {
     if (index)

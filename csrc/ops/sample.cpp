@@ -17,10 +17,6 @@ void bind_cap_and_mask(OpContext& context, CapAndMask& cap_and_mask, const Optio
 
 // SamplingParams in torchext/_sampling.py. Each tensor overrides its scalar.
 struct SamplingRecord {
-  using Fields = std::tuple<OptionalTensorField, OptionalTensorField, OptionalTensorField,
-                            OptionalTensorField, OptionalTensorField, OptionalTensorField, double,
-                            int64_t, double, double, int64_t, int64_t, bool>;
-
   OptionalTensorField temperature_tensor, top_k_tensor, top_p_tensor, min_p_tensor, seed_tensor,
       offset_tensor;
   double temperature;
@@ -28,6 +24,11 @@ struct SamplingRecord {
   double top_p, min_p;
   int64_t seed, offset;
   bool has_batch_seed;
+
+  auto tie_fields() const {
+    return std::tie(temperature_tensor, top_k_tensor, top_p_tensor, min_p_tensor, seed_tensor,
+                    offset_tensor, temperature, top_k, top_p, min_p, seed, offset, has_batch_seed);
+  }
 
   void bind(OpContext& context, LogitSamplingParams& params) const {
     context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);

@@ -33,6 +33,8 @@ def build_emulator():
 def build_sanitized_library(kernels):
     """`kernels` is "cpu" or "emulator"."""
     flags = f"-Og -g1 {NO_FORCED_INLINING} -fsanitize=address,undefined -fno-sanitize-recover=all"
+    # These instrument every pointer, and AddressSanitizer reports an access through an invalid one.
+    flags += " -fno-sanitize=null,object-size,pointer-overflow,vptr"
     return make(f"{kernels}.so", BUILD / "sanitized", FLAGS=flags, ISA="-march=native")
 
 

@@ -1,5 +1,6 @@
 """The chunked linear operators against the unfused float64 layer."""
 
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -443,3 +444,16 @@ def test_dispatch_trace_has_only_the_needed_operators(device, variant, chunk_siz
         VARIANTS[variant](torchext, x, weight, labels, **options).sum().backward()
     names = [event.name.partition("torchext::")[2] for event in trace.events()]
     assert list(filter(None, names)) == expected.split()
+
+
+def test_batched_backward_pass_frees_the_kept_logits(device):
+    x, weight, _, labels = make_linear_inputs((6,))
+    losses = torchext.linear_cross_entropy(x, weight, labels, reduction="none")
+    logits = weakref.ref(losses.grad_fn.kept_chunks[0].logits)
+    torch.autograd.grad(losses, x, torch.eye(6), is_grads_batched=True)
+    assert logits() is None
+
+
+def test_transform_of_meta_tensors():
+    x, weight, _, labels = (x.detach().to("meta") for x in make_linear_inputs())
+    assert torch.func.grad(torchext.linear_cross_entropy)(x, weight, labels).shape == x.shape

@@ -244,13 +244,14 @@ class FusedLinearFunction(torch.autograd.Function):
         call, output_mask = arguments.call, get_output_mask(ctx, _GRADIENT_NAMES)
         values = operator.layout.to_dict(call)
         can_overwrite = not (is_compiling() or any(map(is_legacy_batched, present)))
+        # Only the first backward pass through a retained graph finds the kept logits.
+        kept_chunks = None if is_compiling() else vars(ctx).pop("kept_chunks", None)
         if ctx.mode is GradientMode.PRECOMPUTE:
             gradients = dict(zip(_GRADIENT_NAMES, precomputed, strict=True))
             gradients = _scale_gradients(
                 ctx, gradients, gradient_scale * grad_values, values, can_overwrite
             )
-        # Only the first backward pass through a retained graph finds the kept logits.
-        elif can_overwrite and (kept_chunks := vars(ctx).pop("kept_chunks", None)):
+        elif can_overwrite and kept_chunks:
             plan = operator.make_plan(call, saved_statistics)
             gradients = _GRADIENTS.to_dict(
                 _run_driver(

@@ -51,7 +51,7 @@ class Head:
             x.to(self.matmul_dtype).to(self.logit_dtype) for x in (self.input, self.weight)
         )
         is_nan = ~input.isfinite().all(-1, keepdim=True)
-        with torch.autocast(input.device.type, enabled=False):
+        with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):
             logits = torch.nn.functional.linear(
                 input.masked_fill(is_nan, 0), weight, self.cast_bias
             )

@@ -258,7 +258,8 @@ def linear_cross_entropy(
             float32 `linear_weight`.
         skip_ignored_rows: Leaves ignored and masked rows out of the matmuls. On CUDA that waits for
             the device, so None is True on CPU and False on CUDA.
-        chunk_size: At most this many rows of logits exist at once; by default about a fifth.
+        chunk_size: At most this many rows of logits exist at once. The default is about a fifth,
+            or all of them where that needs less memory.
         options: A `torch.nn.LinearCrossEntropyOptions`, whose `batch_chunk_size` is the default
             `chunk_size`.
 

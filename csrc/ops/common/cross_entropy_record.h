@@ -9,15 +9,16 @@ namespace torchext {
 
 // CrossEntropyParams in torchext/_ops/cross_entropy_operators.py.
 struct CrossEntropyRecord {
-  using Fields = std::tuple<TensorField, OptionalTensorField, OptionalTensorField,
-                            OptionalTensorField, OptionalTensorField, bool, int64_t, int64_t,
-                            int64_t, double, double, double, double>;
-
   TensorField target;
   OptionalTensorField temperature_tensor, weight, row_mask, row_weight;
   bool return_statistics;
   int64_t dim, ignore_index, reduction;
   double temperature, label_smoothing, softcap, z_loss;
+
+  auto tie_fields() const {
+    return std::tie(target, temperature_tensor, weight, row_mask, row_weight, return_statistics,
+                    dim, ignore_index, reduction, temperature, label_smoothing, softcap, z_loss);
+  }
 
   void bind(OpContext& context, CrossEntropyParams& params) const {
     context.bind_per_row_float(params.temperature, temperature_tensor, "temperature", temperature);

@@ -37,9 +37,11 @@ void call_boxed(StableIValue* stack, uint64_t argument_count, uint64_t output_co
   }
 }
 
-// A record is an aggregate with the fields of a Python NamedTuple, and their types in `Fields`.
+// A record is an aggregate with the fields of a Python NamedTuple. Its tie_fields() lists them all,
+// in order, from which their types are deduced.
 template <class Result, class Record, class... Args>
-typename Record::Fields get_record_fields(Result (*)(const Record&, Args...));
+auto get_record_fields(Result (*)(const Record&, Args...))
+    -> decltype(std::declval<Record>().tie_fields());
 
 template <auto kFunction, class Fields = decltype(get_record_fields(kFunction))>
 struct FlatSignature;
