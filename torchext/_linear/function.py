@@ -37,9 +37,7 @@ from torchext._operator import Operator, check_out_of_memory
 from torchext._ops.scale_rows import decompose_scale_gradient, scale_gradient
 from torchext._records import OutputMask, RecordLayout, Values
 from torchext._row_statistics import RowOutputs
-from torchext._sharding.collectives import (
-    VocabShard,
-)
+from torchext._sharding.collectives import VocabShard
 from torchext._torch_compat import (
     are_saved_tensor_hooks_active,
     get_fast_apply,
@@ -159,10 +157,8 @@ class LinearOperator[Params]:
         return compute_backward(plan, arguments.grad_outputs, _to_names(arguments.output_mask))
 
     def _infer_forward(self, arguments: _ForwardArguments[Params]) -> ForwardResults:
-        (head, kernel, *_), needs_grad = (
-            self.make_plan(arguments.call),
-            _to_names(arguments.output_mask),
-        )
+        head, kernel, *_ = self.make_plan(arguments.call)
+        needs_grad = _to_names(arguments.output_mask)
         new_scalar = partial(kernel.layout.input.new_empty, (), dtype=kernel.compute_dtype)
         outputs = allocate_outputs(kernel)
         return ForwardResults(
@@ -175,10 +171,8 @@ class LinearOperator[Params]:
         )
 
     def _infer_backward(self, arguments: _BackwardArguments[Params]) -> LinearGradients:
-        (head, kernel, *_), needs_grad = (
-            self.make_plan(arguments.call),
-            _to_names(arguments.output_mask),
-        )
+        head, kernel, *_ = self.make_plan(arguments.call)
+        needs_grad = _to_names(arguments.output_mask)
         return LinearGradients(
             head.allocate_gradients(needs_grad, is_rounded=True),
             allocate_kernel_gradients(kernel, needs_grad),
@@ -190,10 +184,8 @@ class LinearOperator[Params]:
 
     def _count_flops(self, layout: RecordLayout[Any], *values: Any, out_val: Any = None) -> int:
         arguments = layout.unflatten(values)
-        plan, grad_outputs = (
-            self.make_plan(arguments.call),
-            getattr(arguments, "grad_outputs", None),
-        )
+        plan = self.make_plan(arguments.call)
+        grad_outputs = getattr(arguments, "grad_outputs", None)
         logits = plan.kernel.layout
         rows = plan.select_rows(grad_outputs) if is_real_tensor(logits.input) else None
         return plan.count_flops(
