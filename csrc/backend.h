@@ -39,6 +39,9 @@ const char* get_backend_description();
 // launch_row_op is slow for fewer rows than this along the first row dimension.
 int64_t get_min_inner_row_count(int64_t class_count);
 
+// Whether add_at_labels needs SortedLabels.
+bool should_sort_labels(int64_t label_count, int64_t class_count);
+
 // Op is a functor of core/row_op.h.
 template <class Op>
 void launch_row_op(const Op& op, DeviceContext& context);

@@ -80,8 +80,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def device(backend, pytestconfig):
+def device(backend, pytestconfig, request):
     """Runs the test with the backend's device as the default."""
+    # The inputs are small, so on the CPU only the operators' own tests take the unfused head.
+    if backend != "cpu" or request.path.parent.name != "ops":
+        request.getfixturevalue("fused_head")
     if backend == "emulator":
         with cuda_emulator.use_emulator():
             yield "cpu"
@@ -93,6 +96,12 @@ def device(backend, pytestconfig):
             yield "cpu"
     else:
         yield "cpu"
+
+
+@pytest.fixture
+def fused_head(monkeypatch):
+    """Makes a small head take the path of a large one."""
+    monkeypatch.setattr("torchext._linear.unfused.MAX_LOGIT_COUNT", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from torchext._ops.multinomial import multinomial
 from torchext._ops.penalties import apply_penalties
 from torchext._ops.sample import filtered_softmax, sample
 from torchext._ops.softmax import log_softmax, softmax, softmin
+from torchext._ops.top_k_kl_div import top_k_kl_div
 from torchext._ops.top_log_probs import top_log_probs
 from torchext._ops.verify_draft_tokens import verify_draft_tokens
 from torchext._row_statistics import RowStatistics
@@ -40,6 +41,7 @@ __all__ = [
     "softmax_kl_div",
     "softmax_with_cross_entropy",
     "softmin",
+    "top_k_kl_div",
     "top_log_probs",
     "verify_draft_tokens",
 ]

@@ -5,6 +5,7 @@ more for each call.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ type Gradients = tuple[Tensor | None, ...]
 def save_arguments(
     ctx: Any, layout: RecordLayout[Any], values: Values, *other_tensors: Tensor | None
 ) -> None:
-    ctx.save_for_backward(*[values[i] for i in layout.tensor_indices], *other_tensors)
-    ctx.layout, ctx.scalars = layout, [values[i] for i in layout.scalar_indices]
+    ctx.save_for_backward(*itemgetter(*layout.tensor_indices)(values) + other_tensors)
+    ctx.layout, ctx.scalars = layout, itemgetter(*layout.scalar_indices)(values)
 
 
 def load_arguments(ctx: Any, saved_tensors: Sequence[Any] | None = None) -> tuple[Any, ...]:
@@ -36,15 +37,16 @@ def load_arguments(ctx: Any, saved_tensors: Sequence[Any] | None = None) -> tupl
 
 def run_and_save(ctx: Any, operator: Operator[Any, Any], values: Values) -> Values:
     """A forward pass for an operator whose last output, `saved_statistics`, is only saved."""
-    *outputs, saved_statistics = operator.call_flat_kernel(values)
-    save_arguments(ctx, operator.layout, values, saved_statistics)
-    return *outputs, None
+    outputs = operator.call_flat_kernel(values)
+    save_arguments(ctx, operator.layout, values, outputs[-1])
+    return outputs[:-1] + (None,)
 
 
 class BackwardCall:
     """Calls a backward operator on what a forward pass saved. Fields are matched by name.
 
     Args:
+        given_names: The parameters that each call passes. Any other that was not saved gets None.
         saved_name: That of the one other tensor that `save_arguments` was given.
     """
 
@@ -52,35 +54,33 @@ class BackwardCall:
         self,
         forward: Operator[Any, Any],
         backward: Operator[Any, Any],
+        given_names: Sequence[str] = ("grad_output",),
         saved_name: str = "saved_statistics",
     ) -> None:
         layout, self._backward = forward.layout, backward
         names = [layout.fields[i].name for i in layout.scalar_indices + layout.tensor_indices]
-        names.append(saved_name)
-        self._keywords = [x.name for x in backward.layout.fields if x.name not in names]
-        self._sources = {name: i for i, name in enumerate(names + self._keywords)}
-        self._argument_sources = [self._sources[x.name] for x in backward.layout.fields]
-        gradient_fields = backward.output_layout.fields if backward.output_layout else []
-        self._gradient_indices = [layout.indices[x.name] for x in gradient_fields]
+        names += [saved_name, *given_names, "output_mask"]
+        sources = {name: i for i, name in enumerate(names)}
+        self._argument_sources = [sources.get(x.name, -1) for x in backward.layout.fields]
+        self._temperature_sources = sources.get("temperature_tensor", 0), sources["dim"]
+        self._temperature_index = layout.indices.get("temperature_tensor")
+        gradients = backward.output_layout.indices if backward.output_layout else {}
+        self._gradient_indices = [layout.indices[name] for name in gradients]
+        self._gradient_sources = [gradients.get(x.name, -1) for x in layout.fields]
 
-    def run(self, ctx: Any, saved_tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        """Return the flat outputs. `keywords` has the other arguments, which default to None."""
-        sources = *ctx.scalars, *saved_tensors, *map(keywords.get, self._keywords)
-        return self._backward.call_flat_kernel(tuple([sources[i] for i in self._argument_sources]))
-
-    def compute_gradients(self, ctx: Any, **keywords: Any) -> Gradients:
-        """Return a backward pass's result, for an operator with an `output_mask`."""
-        needs_grad, saved = ctx.needs_input_grad, ctx.saved_tensors
-        keywords["output_mask"] = [needs_grad[i] for i in self._gradient_indices]
-        gradients: list[Tensor | None] = [None] * len(needs_grad)
-        for index, gradient in zip(self._gradient_indices, self.run(ctx, saved, keywords)):  # noqa: B905
-            gradients[index] = gradient
-        index = ctx.layout.indices.get("temperature_tensor")
-        if index is not None and needs_grad[index]:  # Its gradient has a value for each row.
-            sources = *ctx.scalars, *saved
-            temperature, dim = (sources[self._sources[x]] for x in ("temperature_tensor", "dim"))
-            gradients[index] = reduce_grad_temperature(gradients[index], temperature, dim)
-        return tuple(gradients)
+    def compute_gradients(self, ctx: Any, saved_tensors: Values, *given: Any) -> Gradients:
+        """Return a backward pass's result. Loops would show in the time of a small call."""
+        needs_grad = ctx.needs_input_grad
+        output_mask = itemgetter(*self._gradient_indices)(needs_grad)
+        sources = ctx.scalars + saved_tensors + given + (output_mask, None)
+        outputs = self._backward.call_flat_kernel(itemgetter(*self._argument_sources)(sources))
+        gradients = itemgetter(*self._gradient_sources)(outputs + (None,))
+        index = self._temperature_index
+        if index is None or gradients[index] is None:
+            return gradients
+        temperature, dim = itemgetter(*self._temperature_sources)(sources)
+        grad_temperature = reduce_grad_temperature(gradients[index], temperature, dim)
+        return ctx.layout.replace(gradients, temperature_tensor=grad_temperature)
 
 
 def get_output_mask(ctx: Any, names: Iterable[str]) -> list[bool]:

@@ -109,7 +109,7 @@ class RecordLayout[Record]:
     def flatten(self, record: Record) -> Values:
         values: Any = record
         if self._nests_only_last:
-            return *values[:-1], *values[-1]
+            return values[:-1] + values[-1][:]  # Dynamo cannot add a record to a tuple.
         for index, nested in self._nested[::-1]:
             values = *values[:index], *nested.flatten(values[index]), *values[index + 1 :]
         return values

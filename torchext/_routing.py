@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from torchext._jagged import call_on_values
-from torchext._linear.arguments import HeadArguments
 from torchext._records import RecordLayout
 from torchext._validation import check_not_nested
 
@@ -32,8 +31,8 @@ def is_dtensor(value: Any) -> bool:
 def route(rule: Rule, arguments: Any, **keywords: Any) -> Any:
     """Return `rule.compute(arguments, **keywords)`, for any kind of tensor."""
     input, weight = next(iter(arguments)), None
-    if isinstance(input, HeadArguments):  # Its weight may be the only DTensor.
-        weight, input = input.linear_weight, input.input
+    if isinstance(input, tuple):  # It is a nested record, whose weight may be the only DTensor.
+        weight, input = getattr(input, "linear_weight", None), input[0]
     is_sharded = weight is not None and is_dtensor(weight)
     if type(input) is Tensor and not is_sharded:
         return rule.compute(arguments, **keywords)

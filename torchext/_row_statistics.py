@@ -44,6 +44,8 @@ class RowOutputs(NamedTuple):
     entropy: Tensor | None = None
     argmax: Tensor | None = None
     logsumexp: Tensor | None = None
+    mean_logit: Tensor | None = None  # It is the mean over the classes, without weights.
+    log_sum_squares: Tensor | None = None  # It is that of the probabilities.
     saved_statistics: Tensor | None = None
 
     def get_loss(self, return_statistics: bool) -> Any:

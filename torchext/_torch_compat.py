@@ -51,6 +51,20 @@ def is_dispatcher_observed() -> bool:
     )
 
 
+def is_real_tensor(tensor: Tensor) -> bool:
+    """False for the tensors with which a compiler traces a graph."""
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+def is_recorded() -> bool:
+    """Whether a tracer of real tensors is active, which would record one batch's branches."""
+    if not is_dispatcher_observed():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # Its import takes a second.
+
+    return torch.jit.is_tracing() or get_proxy_mode() is not None  # type: ignore[attr-defined]
+
+
 def get_fast_apply(function: Any) -> Callable[..., Any]:
     """Return `function.apply` without its microseconds of preparation for torch.func.
 

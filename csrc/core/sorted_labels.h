@@ -1,4 +1,5 @@
-// Finds a row's labels that fall in a tile, without scanning all of them for every tile.
+// Finds a row's labels that fall in a GPU's tile, without scanning all of them for every tile. A
+// functor that calls add_at_labels has one, named sorted_labels, on both devices.
 #pragma once
 
 #include "core/row_params.h"

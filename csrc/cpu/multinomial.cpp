@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "cpu/candidate_sort.h"
 #include "cpu/row/row_kernel.h"
 #include "cpu/sampling/row_sampler.h"
 
@@ -24,6 +25,9 @@ class WeightSampler {
     if (!params_.is_without_replacement &&
         Cdf::should_use_cdf(params_.class_count, params_.sample_count)) {
       sample_with_cdf(row, weights);
+    } else if (params_.is_without_replacement &&
+               params_.class_count <= kMaxKeyedClassesPerSample * params_.sample_count) {
+      sample_with_keys(row, weights);
     } else {
       sample_with_tree(row, weights);
     }
@@ -55,6 +59,59 @@ class WeightSampler {
     };
     workspace_.cdf.sample(params_.sample_count, params_.make_generator_stream(row), is_split_,
                           store_sample);
+  }
+
+  // The classes in descending order of log(weight) plus Gumbel noise are distributed as samples
+  // without replacement (Yellott, 1977).
+  void sample_with_keys(const RowCoordinates& row, const Row& weights) const {
+    const int64_t class_count = params_.class_count, sample_count = params_.sample_count;
+    ComputeType* remaining_weights = workspace_.loader.get_copy();
+    double total = 0;
+    int64_t positive_count = 0, zero_count = 0;
+    for (int64_t i = 0; i < class_count; ++i)
+      total += weights[i], positive_count += weights[i] > 0, zero_count += weights[i] == 0;
+    if ((positive_count + zero_count < class_count || !(total < infinity<double>())) &&
+        report_invalid_weight(row, weights))
+      return;
+    if (!params_.check_distribution(row, 0, total)) return;
+    if (positive_count < sample_count)
+      return void(params_.check_distribution(row, positive_count, 0));
+
+    const auto sorter = make_workspace<CandidateSorter<double>>(WorkspaceKind::kTile, class_count);
+    const RandomStream random = params_.make_generator_stream(row);
+    parallel_for(class_count, is_split_ ? kCdfSampleCost : 0, [&](int64_t begin, int64_t end) {
+      generate_keys(remaining_weights, random, begin, end, sorter.get_candidates());
+    });
+    const Candidate<double>* sorted = sorter.sort(class_count, sample_count);
+    if (!params_.log_prob.is_present()) {
+      for (int64_t i = 0; i < sample_count; ++i) params_.store_sample(row, i, sorted[i].index);
+      return;
+    }
+    // Summing from the last sample to the first avoids the cancellation of subtracting them.
+    for (int64_t i = 0; i < sample_count; ++i) remaining_weights[sorted[i].index] *= -1;
+    total = 0;
+    for (int64_t i = 0; i < class_count; ++i) total += std::max<double>(remaining_weights[i], 0);
+    for (int64_t i = sample_count - 1; i >= 0; --i) {
+      const double weight = -remaining_weights[sorted[i].index];
+      params_.store_weighted_sample(row, i, sorted[i].index, weight, total += weight);
+    }
+  }
+
+  static void generate_keys(const ComputeType* weights, RandomStream random, int64_t begin,
+                            int64_t end, Candidate<double>* candidates) {
+    using Keys = Vec<double>;
+    constexpr int kBatchSize = 16;
+    for (; begin < end; begin += kBatchSize) {
+      const int size = std::min<int64_t>(kBatchSize, end - begin);
+      double uniforms[kBatchSize], keys[kBatchSize] = {};
+      for (int i = 0; i < kBatchSize; ++i) uniforms[i] = random.get_uniform(begin + i);
+      std::copy_n(weights + begin, size, keys);
+      for (int i = 0; i < size; i += Keys::kLaneCount) {
+        const Keys exponential = -log_of_normal(maximum(Keys::load(uniforms + i), Keys(0x1p-54)));
+        (log(Keys::load(keys + i)) - log_of_normal(exponential)).store(keys + i);
+      }
+      for (int i = 0; i < size; ++i) candidates[begin + i] = {keys[i], begin + i};
+    }
   }
 
   void sample_with_tree(const RowCoordinates& row, const Row& weights) const {

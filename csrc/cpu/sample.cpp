@@ -1,6 +1,8 @@
 // Sampling from logits on a CPU.
+#include "cpu/candidate_sort.h"
 #include "cpu/sampling/allowed_logits.h"
 #include "cpu/sampling/filtered_row.h"
+#include "cpu/sampling/short_row_sampler.h"
 
 namespace torchext {
 namespace {
@@ -21,33 +23,43 @@ class LogitSampler {
     const int64_t sample_count = params_.sample_count;
     const bool uses_cdf =
         sample_count > 0 && Cdf::should_use_cdf(params_.class_count, sample_count);
-    if (!filtered_.load(row, values, allowed ? allowed->get_size() : params_.class_count,
-                        uses_cdf)) {
-      for (int64_t i = 0; i < sample_count; ++i)
-        params_.store_sample(row, i, params_.invalid_index);
-      return params_.store_threshold(row, Threshold<ComputeType>::make_empty());
-    }
+    if (!filtered_.load(row, values, allowed ? allowed->get_size() : params_.class_count, uses_cdf))
+      return params_.template store_invalid_row<ComputeType>(row);
     const auto get_class_index = [=](int64_t index) {
       return allowed ? allowed->get_class_index(index) : index;
     };
     const auto [value, tie_end_index] = filtered_.get_threshold();
     params_.store_threshold(row, Threshold<ComputeType>{value, get_class_index(tie_end_index)});
-    if (sample_count == 0) return;
 
     const auto store_sample = [&](int64_t sample_index, int64_t index) {
       params_.store_sample(row, sample_index, get_class_index(index));
       return true;
     };
-    const RandomStream random = params_.make_stream(row);
     if (uses_cdf) {
       filtered_.build_cdf(cdf_);
-      return cdf_.sample(sample_count, random, is_split_, store_sample);
+      cdf_.sample(sample_count, params_.make_stream(row), is_split_, store_sample);
+    } else if (sample_count > 0) {
+      sample_from_tree(filtered_.build_tree(), filtered_.get_logits(), filtered_.get_weights(),
+                       params_.make_stream(row), 0, sample_count, store_sample);
     }
-    sample_from_tree(filtered_.build_tree(), filtered_.get_logits(), filtered_.get_weights(),
-                     random, 0, sample_count, store_sample);
+    if (params_.support_size > 0) store_support(row, get_class_index);
   }
 
  private:
+  // This takes over the workspace of the filters.
+  void store_support(const RowCoordinates& row, auto get_class_index) const {
+    const int64_t capacity = std::min(params_.support_size, params_.class_count);
+    const auto sorter =
+        make_workspace<CandidateSorter<ComputeType>>(WorkspaceKind::kTile, capacity);
+    int64_t count = 0;
+    filtered_.for_each_supported_class([&](ComputeType logit, int64_t index) {
+      if (count < capacity) sorter.get_candidates()[count++] = {logit, index};
+    });
+    const Candidate<ComputeType>* sorted = sorter.sort(count, count);
+    for (int64_t rank = 0; rank < params_.support_size; ++rank)
+      params_.store_support(row, rank, rank < count ? get_class_index(sorted[rank].index) : -1);
+  }
+
   const LogitSamplingParams& params_;
   Cdf cdf_;
   FilteredRow<ComputeType, StorageType> filtered_;
@@ -94,7 +106,7 @@ class DraftVerifier {
       const bool is_valid = filtered_.load(row, values, params_.class_count, false);
       const int64_t token = is_valid ? sample_token(row) : params_.invalid_index;
       params_.store_sample(row, 0, token);
-      if (token != params_.draft.load_class_index(row)) break;
+      if (!is_valid || token != params_.draft.load_class_index(row)) break;
     }
     params_.truncate_at_rejection(request);
   }
@@ -176,6 +188,15 @@ void store_capped_and_masked(const CapAndMaskParams& params, const RowCoordinate
 
 void launch_sampler(const LogitSamplingParams& params, DeviceContext&) {
   if (params.draft.is_enabled()) return sample_rows<DraftVerifier>(params, false);
+  if (is_short_argmax(params)) {
+    return for_each_short_rows(params, params.class_count + params.sample_count,
+                               [&](auto& rows) { sample_argmax(params, rows); });
+  }
+  if (params.class_count <= kMaxShortSamplerClassCount) {
+    const int64_t row_cost = kSampleCost * (params.sample_count + 1);
+    return for_each_short_rows(params, row_cost,
+                               [&](auto& rows) { ShortRowSampler(params, rows).sample_rows(); });
+  }
   if (params.cap_and_mask.is_enabled())
     return sample_rows<AllowedLogitSampler>(params, false, true);
   sample_rows<LogitSampler>(params, false);

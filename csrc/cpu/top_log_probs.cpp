@@ -2,10 +2,9 @@
 // over the row does no more arithmetic than cross-entropy's.
 #include "math/top_log_probs.h"
 
-#include "cpu/parallel.h"
+#include "cpu/candidate_sort.h"
 #include "cpu/row/block_sums.h"
-#include "cpu/row/staging.h"
-#include "cpu/workspace.h"
+#include "cpu/short_rows.h"
 
 namespace torchext {
 namespace {
@@ -30,8 +29,8 @@ class TopLogProbKernel {
         lane_maxima_(allocator.allocate<ComputeType>(maximum_count_)),
         selection_(allocator.allocate<ComputeType>(maximum_count_)),
         // See find_lower_bound, and add k ties.
-        candidates_(allocator.allocate<Candidate<ComputeType>>(
-            std::min((2 * kSegmentVectorCount + 1) * params.k, params.class_count) + kLaneCount)) {}
+        sorter_(allocator, std::min((2 * kSegmentVectorCount + 1) * params.k, params.class_count) +
+                               kLaneCount) {}
 
   void process_row(const RowCoordinates& row, bool is_split) {
     row_offset_ = params_.input.get_offset(row);
@@ -41,9 +40,10 @@ class TopLogProbKernel {
       for (int64_t tile = begin; tile < end; ++tile) reduce_tile(tile);
     });
     const LogSoftmaxStatistics<ComputeType> statistics = merge_tiles();
-    if (statistics.get_sum_exp() > 0 && params_.k > 0) sort_candidates(collect(find_lower_bound()));
+    const bool has_order = statistics.get_sum_exp() > 0 && params_.k > 0;
+    const auto* sorted = has_order ? sorter_.sort(collect(find_lower_bound()), params_.k) : nullptr;
     params_.store_statistics(row, statistics);
-    params_.store_results(row, statistics, scale_.inverse_temperature.v[0], candidates_, 0, 1);
+    params_.store_results(row, statistics, scale_.inverse_temperature.v[0], sorted, 0, 1);
   }
 
  private:
@@ -188,7 +188,7 @@ class TopLogProbKernel {
       for (int i = 0; i < size; i += kLaneCount) {
         for (unsigned lanes = find_lanes(values + i); lanes; lanes &= lanes - 1) {
           const int offset = i + std::countr_zero(lanes);
-          candidates_[count++] = {values[offset], first_class + offset};
+          sorter_.get_candidates()[count++] = {values[offset], first_class + offset};
           tie_count += values[offset] == bound;
         }
       }
@@ -196,25 +196,61 @@ class TopLogProbKernel {
     return count;
   }
 
-  void sort_candidates(int64_t count) const {
-    const auto precedes = [](const auto& a, const auto& b) { return a.precedes(b); };
-    std::nth_element(candidates_, candidates_ + params_.k, candidates_ + count, precedes);
-    std::sort(candidates_, candidates_ + params_.k, precedes);
-  }
-
   const TopLogProbParams& params_;
   const int64_t tile_count_, maximum_count_;
   ComputeType *tile_maxima_, *tile_sums_, *lane_maxima_, *selection_;
-  Candidate<ComputeType>* candidates_;
+  CandidateSorter<ComputeType> sorter_;
 
   // The current row.
   int64_t row_offset_;
   TemperatureScale<Vector> scale_;
 };
 
+template <class ComputeType>
+void process_short_rows(const TopLogProbParams& params, ShortRows<ComputeType>& rows) {
+  using Vector = WideVec<ComputeType>;
+  alignas(Vector) ComputeType lanes[Vector::kLaneCount];
+  std::fill_n(lanes, Vector::kLaneCount, params.read_temperature(rows.get_coordinates(0)));
+  for (int lane = 1; params.temperature.row_strides[0] != 0 && lane < rows.get_size(); ++lane)
+    lanes[lane] = params.read_temperature(rows.get_coordinates(lane));
+  const auto scale = TemperatureScale<Vector>::make(Vector::load(lanes));
+  rows.load(params.softcap);
+  auto selection = rows.select_first();
+  Vector tail_sum(0);
+  for (int c = 0; c < params.class_count; ++c) {
+    const Vector term = scale.exp(rows.logits.load(c) - selection.value);
+    tail_sum = tail_sum + select(selection.index == Vector(c), term - Vector(1), term);
+  }
+  const auto statistics = LogSoftmaxStatistics<Vector>::make(selection.value, tail_sum);
+  const auto store = [&](const TensorRef& output, const Vector& value) {
+    value.store(lanes);
+    scatter(output, rows.get_span(output), lanes);
+  };
+  store(params.row_max, statistics.row_max), store(params.tail_sum, statistics.tail_sum);
+  const Vector log_sum_exp_shifted = statistics.compute_log_sum_exp();
+  typename ShortRows<ComputeType>::Tile log_probs;
+  for (int rank = 0; rank < params.k; ++rank) {
+    if (rank > 0) selection = rows.select_next(selection);
+    fma(selection.value - statistics.row_max, scale.inverse_temperature, -log_sum_exp_shifted)
+        .store(log_probs.at[rank]);
+    select(statistics.get_sum_exp() > Vector(0), selection.index, Vector(rank)).store(lanes);
+    const StridedSpan span = rows.get_span(params.index, rank);
+    int64_t* indices = params.index.get_pointer<int64_t>(span.offset);
+    for (int lane = 0; lane < span.count; ++lane) indices[lane * span.stride] = int(lanes[lane]);
+  }
+  scatter_tile(params.log_prob, {rows.get_span(params.log_prob), 1, int(params.k)},
+               log_probs.at[0]);
+}
+
 }  // namespace
 
 void launch_top_log_probs(const TopLogProbParams& params, DeviceContext&) {
+  const int64_t step_count = params.k * params.class_count;
+  if (params.class_count <= kStagedClassCount && step_count > 0 &&
+      step_count <= kMaxShortTopStepCount) {
+    return for_each_short_rows(params, params.class_count + step_count,
+                               [&](auto& rows) { process_short_rows(params, rows); });
+  }
   const int64_t row_cost = params.class_count + kSampleCost * (params.k + 1);
   const bool is_split = should_split_rows(params.get_row_count(), params.class_count);
   dispatch_compute_dtype(params, [&]<class ComputeType>(ComputeType) {

@@ -74,6 +74,18 @@ inline constexpr int kMaxCachedClassCount = 2048;
 // The cache can hold the next batch until its use. Longer rows prefetch their next tile instead.
 inline constexpr int kMaxBatchPrefetchClassCount = 256;
 
+// Labels.
+
+// With this many adjacent labels in a row, a vector has one row's labels instead of one label of
+// several rows.
+inline constexpr int kMinVectorizedLabelCount = 8;
+
+// ShortRows, which takes one pass over the classes for each rank.
+
+inline constexpr int kMaxShortSamplerClassCount = 32;
+inline constexpr int kMaxShortArgmaxClassCount = 192;
+inline constexpr int kMaxShortTopStepCount = 1024;  // It limits k times the class count.
+
 // Samplers.
 
 inline constexpr int kSegmentSize = 256;
@@ -86,6 +98,8 @@ inline constexpr int64_t kFilteredSegmentExpCost = 128;
 // A full CDF is faster than a sum tree for a short row, or with few classes for each sample.
 inline constexpr int kMaxShortCdfClassCount = 48;
 inline constexpr int kMaxCdfClassesPerSample = 32;
+// Without replacement, a random key for each class is faster than a tree up to this ratio.
+inline constexpr int kMaxKeyedClassesPerSample = 24;
 // For fewer samples from a short row, a linear search costs less than building a guide table.
 inline constexpr int kMinGuidedSampleCount = 8;
 

@@ -17,6 +17,11 @@ const char* get_backend_description() { return TORCHEXT_EXPAND_AND_QUOTE(__CUDA_
 
 int64_t get_min_inner_row_count(int64_t) { return 0; }
 
+// Up to either limit, scanning every label for each tile costs less than the sort.
+bool should_sort_labels(int64_t label_count, int64_t class_count) {
+  return label_count > 64 && class_count > 32768;
+}
+
 }  // namespace torchext
 
 // For benchmarks and tests. Returns the previous value, or -1 if tuning.h has no such name.

@@ -4,6 +4,7 @@
 #include "cuda/sampling/cached_row.h"
 #include "cuda/sampling/segmented_row.h"
 #include "cuda/sampling/segmented_sampler.h"
+#include "math/top_log_probs.h"
 
 namespace torchext {
 namespace {
@@ -271,24 +272,30 @@ struct StoreCappedAndMasked : CapAndMaskParams {
   }
 };
 
-// Returns the logits after softcap and the bitmask, in temporary memory.
+// Returns temporary memory with `count` values for each row.
 template <class ComputeType>
-TensorRef make_capped_and_masked(const LogitSamplingParams& params, DeviceContext& context) {
-  TensorRef output{
-      .data = allocate<ComputeType>(context, params.get_row_count() * params.class_count),
-      .class_stride = 1,
-      .row_strides = {params.class_count},
-      .dtype = kDtypeOf<ComputeType>};
+TensorRef allocate_rows(const RowLayout& layout, int64_t count, DeviceContext& context) {
+  TensorRef rows{.data = allocate<ComputeType>(context, layout.get_row_count() * count),
+                 .class_stride = 1,
+                 .row_strides = {count},
+                 .dtype = kDtypeOf<ComputeType>};
   for (int d = 1; d < kMaxRowDims; ++d)
-    output.row_strides[d] = output.row_strides[d - 1] * params.sizes[d - 1];
+    rows.row_strides[d] = rows.row_strides[d - 1] * layout.sizes[d - 1];
+  return rows;
+}
+
+// Replaces the input with a temporary copy after softcap and the bitmask, if there are any.
+template <class ComputeType>
+void apply_cap_and_mask(LogitSamplingParams& params, DeviceContext& context) {
+  if (!params.cap_and_mask.is_enabled()) return;
+  const TensorRef output = allocate_rows<ComputeType>(params, params.class_count, context);
   launch_cap_and_mask({params, params.cap_and_mask, output}, context);
-  return output;
+  static_cast<TensorRef&>(params.input) = output;
 }
 
 template <class ComputeType>
 void launch_segmented_sampler(LogitSamplingParams params, DeviceContext& context) {
-  if (params.cap_and_mask.is_enabled())
-    static_cast<TensorRef&>(params.input) = make_capped_and_masked<ComputeType>(params, context);
+  apply_cap_and_mask<ComputeType>(params, context);
   const int64_t row_count = params.get_row_count(), segment_count = get_segment_count(params);
   const SegmentedLogitSampler<ComputeType> sampler{
       params, segment_count, allocate<ComputeType>(context, row_count * segment_count),
@@ -314,6 +321,34 @@ void sample_rows(const LogitSamplingParams& params, DeviceContext& context) {
   });
 }
 
+// Replaces each of the top classes that the filters removed with -1.
+template <class ComputeType>
+struct MaskSupport : LogitSamplingParams {
+  TORCHEXT_DEVICE void operator()(int64_t row_index, int64_t rank) const {
+    const RowCoordinates row = unravel_row_index(row_index);
+    if (rank >= class_count) return store_support(row, rank, -1);
+    const int64_t index = *support.get_pointer<int64_t>(support.get_offset(row, rank));
+    const Threshold<ComputeType> found{threshold.load_float<ComputeType>(threshold.get_offset(row)),
+                                       tie_end_index.load_integer(tie_end_index.get_offset(row))};
+    if (!found.supports(input.load_float<ComputeType>(input.get_offset(row, index)), index))
+      store_support(row, rank, -1);
+  }
+};
+
+template <class ComputeType>
+void launch_support(LogitSamplingParams params, DeviceContext& context) {
+  apply_cap_and_mask<ComputeType>(params, context);
+  TopLogProbParams top{{static_cast<const RowLayout&>(params)}};
+  top.k = std::min(params.support_size, params.class_count);
+  top.index = params.support;
+  top.log_prob = {allocate_rows<ComputeType>(params, top.k, context)};
+  top.row_max = {allocate_rows<ComputeType>(params, 1, context)};
+  top.tail_sum = {allocate_rows<ComputeType>(params, 1, context)};
+  launch_top_log_probs(top, context);
+  for_each_item(MaskSupport<ComputeType>{params}, params.get_row_count(), params.support_size,
+                context);
+}
+
 struct TruncateAtRejection : LogitSamplingParams {
   TORCHEXT_DEVICE void operator()(const RowCoordinates& request) const {
     truncate_at_rejection(request);
@@ -323,7 +358,13 @@ struct TruncateAtRejection : LogitSamplingParams {
 }  // namespace
 
 void launch_sampler(const LogitSamplingParams& params, DeviceContext& context) {
-  if (!params.draft.is_enabled()) return sample_rows(params, context);
+  if (!params.draft.is_enabled()) {
+    sample_rows(params, context);
+    if (params.support_size == 0) return;
+    return dispatch_compute_dtype(params, [&]<class ComputeType>(ComputeType) {
+      launch_support<ComputeType>(params, context);
+    });
+  }
   // All positions are sampled at once, before it is known whether their logits must be valid.
   LogitSamplingParams positions = params;
   positions.sizes[1] = params.draft.length + 1;

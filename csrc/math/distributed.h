@@ -112,9 +112,9 @@ struct VocabParallelMerge : VocabParallelParams {
     const Vector log_sum_exp_shifted = softmax.compute_log_sum_exp(),
                  factor = row.scale.inverse_temperature;
     accessor.for_each_label([&](const auto& label) {
-      const Vector d = label.load(label_logit) - softmax.row_max;
-      label.store(log_prob,
-                  multiply_or_zero(label.is_valid_row(), fma(d, factor, -log_sum_exp_shifted)));
+      const Vector d = label.load(label_logit) - label.align_row(softmax.row_max);
+      const Vector value = fma(d, label.align_row(factor), -label.align_row(log_sum_exp_shifted));
+      label.store(log_prob, multiply_or_zero(label.is_valid_row(), value));
     });
   }
 };

@@ -93,7 +93,7 @@ struct LogProb : LogProbParams {
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
                                   const State<Vector>& state) const {
     const auto load_shifted_logit = [&](const auto& label) {
-      return softcap.apply(label.load_at_label(input)) - state.row_max;
+      return softcap.apply(label.load_at_label(input)) - label.align_row(state.row_max);
     };
     const Vector d = load_shifted_logit(accessor);
     const Vector label_exp = compute_label_exp(*this, row.scale, d);
@@ -113,7 +113,8 @@ struct LogProb : LogProbParams {
     if (!log_prob.is_present()) return;
     accessor.for_each_label([&](const auto& label) {
       const Vector value = fma(label_count == 1 ? d : load_shifted_logit(label),
-                               row.scale.inverse_temperature, -log_sum_exp_shifted);
+                               label.align_row(row.scale.inverse_temperature),
+                               -label.align_row(log_sum_exp_shifted));
       label.store(log_prob, multiply_or_zero(label.is_valid_row(), value));
     });
   }

@@ -12,6 +12,10 @@ struct LogitSamplingParams : SamplingParams {
   TensorRef temperature, top_k, top_p, min_p, seed, seed_offset;
   bool has_batch_seed = false;  // One seed serves all rows, which then differ by their index.
   TensorRef threshold, tie_end_index;  // Optional outputs.
+  // An optional output, which requires those two: each row's classes that pass the filters, most
+  // likely first, and then -1.
+  TensorRef support;
+  int64_t support_size = 0;
   CapAndMask cap_and_mask;
   Draft draft;
   // The samples of a row that cannot be sampled, which is also an error unless allows_invalid_rows.
@@ -64,6 +68,18 @@ struct LogitSamplingParams : SamplingParams {
     tie_end_index.store_index(tie_end_index.get_offset(row), found.tie_end_index);
   }
 
+  TORCHEXT_INLINE void store_support(const RowCoordinates& row, int64_t rank,
+                                     int64_t class_index) const {
+    *support.get_pointer<int64_t>(support.get_offset(row, rank)) = class_index;
+  }
+
+  template <class ComputeType>
+  void store_invalid_row(const RowCoordinates& row) const {
+    for (int64_t i = 0; i < sample_count; ++i) store_sample(row, i, invalid_index);
+    for (int64_t rank = 0; rank < support_size; ++rank) store_support(row, rank, -1);
+    store_threshold(row, Threshold<ComputeType>::make_empty());
+  }
+
   // Finds the request's first rejection, after which `samples` need not be set, and writes -1
   // there. Apart from draft tokens, only the data of the positions up to that one can be an error.
   TORCHEXT_INLINE void truncate_at_rejection(const RowCoordinates& request) const {
@@ -77,10 +93,14 @@ struct LogitSamplingParams : SamplingParams {
         store_sample(row, 0, -1);
         continue;
       }
+      const int64_t token = *samples.get_pointer<int64_t>(samples.get_offset(row));
+      if (token == invalid_index) {
+        if (!allows_invalid_rows) report_error(DataError::kLogits, row, quiet_nan<double>());
+        store_sample(row, 0, draft.invalid_token);
+        continue;
+      }
       const double prob = draft.load_token(row, class_count).prob;
       if (!(prob >= 0 && prob <= 1)) report_error(DataError::kDraftProb, row, prob);
-      const int64_t token = *samples.get_pointer<int64_t>(samples.get_offset(row));
-      if (token == invalid_index) report_error(DataError::kLogits, row, quiet_nan<double>());
       accepted_count += token == class_index;
     }
     draft.accepted_count.store_index(draft.accepted_count.get_offset(request), accepted_count);

@@ -4,22 +4,11 @@
 // largest of those is a lower bound of the k-th largest logit, so only about k sets are read again.
 #pragma once
 
+#include "math/common/candidate.h"
 #include "math/common/online_softmax.h"
 #include "math/common/softcap.h"
 
 namespace torchext {
-
-// A logit and its class, or a segment's maximum and its index.
-template <class ComputeType>
-struct Candidate {
-  ComputeType value;
-  int64_t index;
-
-  // The order of the result: by descending value, and then by ascending index.
-  TORCHEXT_INLINE bool precedes(const Candidate& other) const {
-    return (value > other.value) | ((value == other.value) & (index < other.index));
-  }
-};
 
 struct TopLogProbParams : RowParams {
   int64_t k = 0;

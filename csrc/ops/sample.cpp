@@ -41,11 +41,11 @@ struct SamplingRecord {
   }
 };
 
-// Returns the samples and, if `return_threshold`, each row's threshold and tie_end_index.
-std::tuple<Tensor, OptionalTensor, OptionalTensor> sample(
+// Returns the samples, and on request each row's threshold, tie_end_index and support.
+std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> sample(
     const SamplingRecord& record, const Tensor& logits, const OptionalTensor& key,
     const OptionalTensor& bitmask, std::optional<int64_t> sample_count,
-    std::optional<ScalarType> dtype, bool return_threshold, double softcap,
+    std::optional<ScalarType> dtype, bool return_threshold, bool return_support, double softcap,
     std::optional<int64_t> invalid_index) {
   LogitSamplingParams params;
   OpContext context(params, logits, "logits", -1);
@@ -54,14 +54,19 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> sample(
   params.allows_invalid_rows = invalid_index.has_value();
   params.invalid_index = invalid_index.value_or(0);
   const Tensor samples = allocate_samples(context, params, key, sample_count, dtype);
-  OptionalTensor threshold, tie_end_index;
+  OptionalTensor threshold, tie_end_index, support;
   if (return_threshold) {
     threshold = context.allocate_per_row(params.threshold);
     tie_end_index = context.allocate_per_row(params.tie_end_index, Dtype::kInt64);
   }
+  if (return_support) {
+    TORCHEXT_CHECK_ARG(return_threshold && record.top_k > 0 && !record.top_k_tensor);
+    params.support_size = record.top_k;
+    support = context.allocate_per_row(params.support, Dtype::kInt64, record.top_k);
+  }
   if (params.sample_count > 0 || return_threshold)
-    context.launch([&] { launch_sampler(params, context); });
-  return {samples, threshold, tie_end_index};
+    context.launch_rows([&] { launch_sampler(params, context); });
+  return {samples, threshold, tie_end_index, support};
 }
 
 // With softcap, the result has the compute dtype.
@@ -102,12 +107,16 @@ std::tuple<Tensor, Tensor> verify_draft_tokens(const SamplingRecord& record,
                                                const Tensor& target_logits,
                                                const OptionalTensor& key,
                                                const Tensor& draft_tokens,
-                                               const OptionalTensor& draft_probs) {
+                                               const OptionalTensor& draft_probs,
+                                               std::optional<int64_t> invalid_index) {
   const TensorArg target(target_logits, "target_logits"), tokens(draft_tokens, "draft_tokens");
   TORCHEXT_CHECK_ARG(target.get_rank() == 3 && tokens.get_rank() == 2);
   TORCHEXT_CHECK_ARG(!is_floating(tokens.dtype) && tokens.dtype != Dtype::kBool);
   LogitSamplingParams params;
-  params.draft = {.tokens = make_draft_ref(tokens, target), .length = tokens.sizes[1]};
+  params.draft = {.tokens = make_draft_ref(tokens, target),
+                  .length = tokens.sizes[1],
+                  .invalid_token = invalid_index.value_or(-1)};
+  params.allows_invalid_rows = invalid_index.has_value();
   OptionalTensor prob_sums;
   if (draft_probs) {
     const TensorArg probs(*draft_probs, "draft_probs");

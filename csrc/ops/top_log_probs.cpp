@@ -20,7 +20,7 @@ std::tuple<Tensor, Tensor, OptionalTensor> top_log_probs(const Tensor& logits,
   Tensor log_probs = context.allocate_per_row(params.log_prob, {}, k);
   Tensor index = context.allocate_per_row(params.index, Dtype::kInt64, k);
   Tensor saved_statistics = context.allocate_statistics({&params.row_max, &params.tail_sum});
-  context.launch([&] { launch_top_log_probs(params, context); });
+  context.launch_rows([&] { launch_top_log_probs(params, context); });
   return {std::move(log_probs), std::move(index), std::move(saved_statistics)};
 }
 

@@ -13,6 +13,12 @@ def make_labels(x):
     return torch.arange(x.shape[0], device=x.device) * 2 % x.shape[1]
 
 
+def make_support(x):
+    """It has each row's label, a duplicate or another class, and padding."""
+    labels = make_labels(x)
+    return torch.stack([labels * 0 + 2, labels * 0 - 1, labels], -1)
+
+
 @torch.fx.wrap  # A Proxy cannot be iterated over.
 def concatenate_outputs(results):
     return torch.cat([x.flatten() for x in results])
@@ -82,6 +88,12 @@ ROW_OP_CASES = {
     "log_prob": lambda x, y, t: concatenate_outputs(
         te.log_prob(x, make_labels(x), temperature=t, return_entropy=True)
     ),
+    "log_prob_support": lambda x, y, t: concatenate_outputs(
+        te.log_prob(x, make_labels(x), temperature=t, return_entropy=True, support=make_support(x))
+    ),
+    "top_k_kl_div": lambda x, y, t: te.top_k_kl_div(
+        te.log_softmax(x, temperature=t)[:, 1:], te.log_softmax(y)[:, 1:]
+    ),
     "top_log_probs": lambda x, y, t: te.top_log_probs(x, 3, temperature=t, softcap=3.0)[0],
     # It has no gradient, so it gets logits that are locally constant.
     "apply_penalties": lambda x, y, t: (
@@ -131,6 +143,16 @@ LINEAR_OP_CASES = {
     ),
     "linear_js_div": lambda x, y, t: te.linear_js_div(
         x, y, torch.ones_like(x), torch.ones_like(y).cumsum(0) / 8, temperature=t, reduction="none"
+    ),
+    "linear_frozen": lambda x, y, t: te.linear_log_prob(
+        x,
+        y.new_ones(y.shape).cumsum(0) / 8,
+        make_labels(x) % y.shape[0],
+        temperature=t,
+        chunk_size=2,
+    ),
+    "linear_support": lambda x, y, t: te.linear_log_prob(
+        x, y, make_labels(x) % y.shape[0], temperature=t, support=make_support(x) % y.shape[0]
     ),
     "linear_log_prob": lambda x, y, t: concatenate_outputs(
         te.linear_log_prob(x, y, make_labels(x) % y.shape[0], temperature=t, return_entropy=True)

@@ -201,8 +201,15 @@ def entropy(x, *, dim=-1, temperature=1.0, softcap=None, row_mask=None):
     return -multiply_or_zero(log_p.exp(), log_p).sum(-1) * _find_valid_rows(x, dim, row_mask)
 
 
-def log_prob(x, index, *, dim=-1, ignore_index=-100, return_entropy=False, **options):
-    log_p = compute_logits(x, dim, **options).log_softmax(-1)
+def log_prob(x, index, *, dim=-1, ignore_index=-100, return_entropy=False, support=None, **options):
+    z = compute_logits(x, dim, **options)
+    is_supported = torch.ones_like(z, dtype=torch.bool)
+    if support is not None:
+        classes = torch.arange(z.shape[-1], device=z.device)
+        is_supported = (support.unsqueeze(-1) == classes).any(-2)
+    has_class = is_supported.any(-1, keepdim=True)
+    log_p = z.masked_fill(~is_supported & has_class, -math.inf).log_softmax(-1)
+    log_p = log_p.masked_fill(~is_supported, -math.inf)
     has_class_dim = index.dim() == x.dim()
     flat = (
         index.movedim(dim, -1) if has_class_dim else index.reshape(*log_p.shape[:-1], -1)
@@ -210,11 +217,18 @@ def log_prob(x, index, *, dim=-1, ignore_index=-100, return_entropy=False, **opt
     is_valid = flat != ignore_index
     log_probs = torch.where(is_valid, log_p.gather(-1, flat * is_valid), 0)
     log_probs = log_probs.movedim(-1, dim) if has_class_dim else log_probs.reshape(index.shape)
-    return (
-        (log_probs, entropy(x, dim=dim, **options) * is_valid.any(-1))
-        if return_entropy
-        else log_probs
-    )
+    row_entropy = -multiply_or_zero(log_p.exp(), log_p).sum(-1) * is_valid.any(-1)
+    return (log_probs, row_entropy) if return_entropy else log_probs
+
+
+def top_k_kl_div(log_q, log_p, *, reverse=False, row_mask=None, reduction="mean"):
+    is_padding = log_p == -math.inf
+    q, p = (x.double().masked_fill(is_padding, -math.inf).exp() for x in (log_q, log_p))
+    q, p = (torch.cat([x, 1 - x.sum(-1, keepdim=True)], -1) for x in (q, p))
+    q, p = (p, q) if reverse else (q, p)
+    log_q, log_p = (x.masked_fill(p == 0, 1).log() for x in (q, p))
+    is_valid = _find_valid_rows(q, -1, row_mask)
+    return _reduce((p * (log_p - log_q)).sum(-1) * is_valid, is_valid.sum(), reduction)
 
 
 def _compute_kl(p, log_p, log_q):
@@ -305,9 +319,13 @@ def linear_log_prob(x, linear_weight, index, **options):
     return log_prob(z, index, **options)
 
 
-def linear_js_div(x, weight, y, target_weight, *, target_linear_bias=None, **options):
+def linear_js_div(
+    x, weight, y, target_weight, *, target_linear_bias=None, target_logit_scale=1.0, **options
+):
     z, options = _apply_linear(x, weight, **options)
-    target, _ = _apply_linear(y, target_weight, linear_bias=target_linear_bias)
+    target, _ = _apply_linear(
+        y, target_weight, linear_bias=target_linear_bias, logit_scale=target_logit_scale
+    )
     return softmax_js_div(z, target.detach(), **options)
 
 

@@ -1,14 +1,16 @@
 """The fused head has one result, whether it keeps its logits, precomputes or recomputes."""
 
+from functools import partial
 from math import inf, nan
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.assertions import RELATIVE_TOLERANCE, assert_close
+from helpers.assertions import RELATIVE_TOLERANCE, assert_close, assert_matches_reference
 from helpers.inputs import make_linear_inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchext
 
@@ -126,3 +128,35 @@ def test_float16_reverse_divergence_with_large_log_ratios(device):
     teacher = [torch.randn(n, 5).half() for n in (ROW_COUNT, CLASS_COUNT)]
     options = {"target_linear_bias": (torch.arange(CLASS_COUNT) % 2 * -1e4).half(), "reverse": True}
     assert_modes_match_unfused("kl_div", leaves, teacher, options, 1.0)
+
+
+def count_matmuls(compute, leaves):
+    with FlopCounterMode(display=False) as counter:
+        result = compute()
+        torch.autograd.grad(result, leaves, torch.randn_like(result))
+    return counter.get_total_flops() / (2 * ROW_COUNT * 8 * CLASS_COUNT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["linear_log_prob", "linear_cross_entropy", "linear_js_div"])
+def test_per_row_values_of_a_frozen_head(device, name, dtype):
+    x, weight, bias, labels = make_linear_inputs((3, 4), 8, CLASS_COUNT, dtype)
+    is_divergence, is_float16 = name == "linear_js_div", dtype == torch.float16
+    others = [torch.randn_like(t) for t in (x, weight)] if is_divergence else [labels]
+    options = {"linear_bias": bias.detach(), "logit_scale": 0.8, "chunk_size": 5}
+    options |= {"reduction": "none"} if name != "linear_log_prob" else {}
+    options |= {"target_logit_scale": 0.3} if is_divergence else {}
+    options["temperature"] = 0.7 if is_float16 else (torch.rand(3, 4) + 0.5).requires_grad_()
+    arguments = x, weight.detach(), *others
+    assert_matches_reference(name, *arguments, rtol=8 * RELATIVE_TOLERANCE[dtype], **options)
+    compute = partial(getattr(torchext, name), *arguments, skip_ignored_rows=False, **options)
+    assert count_matmuls(compute, x) == ((5 if is_float16 else 3) if is_divergence else 2)
+
+
+def test_entropy_of_a_frozen_head_costs_matmuls_only_with_a_gradient(device):
+    x, weight, _, labels = make_linear_inputs((ROW_COUNT,), 8, CLASS_COUNT)
+    options = {"return_entropy": True, "chunk_size": 5, "skip_ignored_rows": False}
+    compute = partial(torchext.linear_log_prob, x, weight.detach(), labels, **options)
+    assert count_matmuls(lambda: compute()[0], x) == 2
+    assert count_matmuls(lambda: compute()[1], x) == 4
+    assert_matches_reference("linear_log_prob", *compute.args, **options)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import reference
 from helpers.assertions import assert_distribution
+from helpers.inputs import pack_bitmask
 
 import torchext
 
@@ -328,3 +329,50 @@ def test_cuda_graph_reads_new_options(device):
         options["offset"] += 3
         graph.replay()
         assert_equal_outputs(replayed, torchext.verify_draft_tokens(*tensors, **options))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.accuracy_only
+def test_distribution_with_a_bitmask_a_softcap_and_padded_drafts(device, row_count, dtype):
+    logits, is_allowed = (3 * torch.randn(3, 40)).to(dtype), torch.rand(3, 40) < 0.4
+    options = {"softcap": 2.0, "temperature": 0.8, "top_p": 0.9}
+    bitmask = pack_bitmask(is_allowed)
+    target_probs = reference.filtered_softmax(logits, bitmask=bitmask, **options)
+    # The draft ignores the grammar, and its probabilities are rounded.
+    draft_probs = (target_probs[:2] + 0.01).div(1.4).to(dtype)
+    draft_tokens = sample_draft(draft_probs.float(), row_count).clone()
+    draft_tokens[::3, 1] = draft_tokens[::7, 0] = -1
+    tokens, accepted_count = torchext.verify_draft_tokens(
+        expand_rows(logits, row_count),
+        draft_tokens,
+        expand_rows(draft_probs, row_count),
+        bitmask=expand_rows(bitmask, row_count),
+        **options,
+    )
+    assert accepted_count[::3].max() == 1
+    assert accepted_count[::7].max() == 0
+    assert_target_distribution(tokens, target_probs)
+    assert_target_distribution(tokens[::3, :2], target_probs[:2])
+
+
+@with_both_samplers
+@pytest.mark.parametrize("invalid_index", [-1, -5, 1])
+def test_invalid_index_fails_only_its_request(device, dtype, invalid_index):
+    logits = torch.eye(3, 4, dtype=dtype).repeat(5, 1, 1)  # Position i prefers class i.
+    bitmask = torch.full((5, 3, 1), 15, dtype=torch.int32)
+    logits[0, 1, 3] = logits[2, 2, 0] = math.nan
+    bitmask[1, 0] = bitmask[3, 1] = 0
+    draft_tokens = torch.tensor([[0, 1], [0, 1], [0, 3], [0, -1], [0, 1]])
+    draft_probs = torch.full((5, 2, 4), 0.25, dtype=dtype)
+    draft_probs[1] = math.nan
+    tokens, accepted_count = torchext.verify_draft_tokens(
+        logits,
+        draft_tokens,
+        draft_probs,
+        temperature=0,
+        bitmask=bitmask,
+        invalid_index=invalid_index,
+    )
+    i = invalid_index
+    assert tokens.tolist() == [[0, i, -1], [i, -1, -1], [0, 1, -1], [0, i, -1], [0, 1, 2]]
+    assert accepted_count.tolist() == [1, 0, 1, 1, 2]

@@ -17,6 +17,10 @@ from torchext._validation import (
     to_int,
 )
 
+# What a call with a value for each row expects of its backward pass: an upstream gradient for each
+# row, the same one for all rows, or one for the entropy too. It affects only the time.
+PER_ROW_GRADIENT, UNIFORM_GRADIENT, ENTROPY_GRADIENT = range(3)
+
 
 class HeadArguments(NamedTuple):
     input: RowShaped
@@ -33,6 +37,7 @@ class LinearArguments[Params](NamedTuple):
     skip_ignored_rows: bool
     chunk_size: SymInt  # 0 selects the default.
     shard: VocabShard
+    gradient_guess: int = PER_ROW_GRADIENT
 
 
 class WeightShard(NamedTuple):
@@ -51,11 +56,13 @@ def parse_head(
     prefix: str = "",
 ) -> HeadArguments:
     """`prefix` starts the names of the parameters in an error message."""
-    check_tensor(f"{prefix}input", input)
-    check_tensor(f"{prefix}linear_weight", weight)
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        check_tensor(f"{prefix}input", input)
+        check_tensor(f"{prefix}linear_weight", weight)
     if bias is not None:
         check_tensor(f"{prefix}linear_bias", bias)
-    check_not_nested(input, weight)
+    if input.is_nested or weight.is_nested:
+        check_not_nested(input, weight)
     if input.dim() == 0 or weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
         raise ValueError(
             f"{prefix}linear_weight must have shape [classes, H] for {prefix}input of shape "
@@ -66,8 +73,8 @@ def parse_head(
             f"{prefix}linear_bias must have one entry for each of {weight.shape[0]} classes, got "
             f"shape {list(bias.shape)}"
         )
-    layout = RowLayout(input, -1, f"{prefix}input")
-    dtype = input_dtype = _get_autocast_dtype(input)
+    check_floating(f"{prefix}input", input.dtype)
+    dtype = input_dtype = get_autocast_dtype(input)
     if logit_dtype is not None:
         check_dtype(logit_dtype, "logit_dtype")
         if logit_dtype not in (dtype, torch.promote_types(dtype, torch.float32)):
@@ -76,25 +83,27 @@ def parse_head(
                 f"16-bit one, got {logit_dtype} for {dtype}"
             )
     for name, tensor in (f"{prefix}linear_weight", weight), (f"{prefix}linear_bias", bias):
-        if tensor is not None:
+        if tensor is not None and (tensor.dtype != input.dtype or tensor.device != input.device):
             check_floating(name, tensor.dtype)
-            layout.check_device(name, tensor)
-            if _get_autocast_dtype(tensor) not in (input_dtype, logit_dtype):
+            RowLayout(input, -1, f"{prefix}input").check_device(name, tensor)
+            if get_autocast_dtype(tensor) not in (input_dtype, logit_dtype):
                 is_wider = tensor.dtype == torch.float32 and input_dtype.itemsize == 2
                 raise ValueError(
                     f"{name} must be {input.dtype} like {prefix}input, got {tensor.dtype}"
                     + ", which needs logit_dtype=torch.float32" * is_wider
                 )
-    logit_scale = to_float("logit_scale", logit_scale)
+    logit_scale = to_float(f"{prefix}logit_scale", logit_scale)
     if not 1e-30 <= abs(logit_scale) <= 1e30:
-        raise ValueError(f"logit_scale must have a magnitude in [1e-30, 1e30], got {logit_scale}")
-    matmul_dtype = torch.promote_types(dtype, _get_autocast_dtype(weight))
-    return HeadArguments(
-        input, weight, bias, matmul_dtype, logit_dtype == torch.float32, logit_scale
-    )
+        raise ValueError(
+            f"{prefix}logit_scale must have a magnitude in [1e-30, 1e30], got {logit_scale}"
+        )
+    if weight.dtype != input.dtype:
+        dtype = torch.promote_types(dtype, get_autocast_dtype(weight))
+    has_float32_logits = logit_dtype == torch.float32 and input_dtype != torch.float32
+    return HeadArguments(input, weight, bias, dtype, has_float32_logits, logit_scale)
 
 
-def _get_autocast_dtype(tensor: Tensor) -> torch.dtype:
+def get_autocast_dtype(tensor: Tensor) -> torch.dtype:
     device = tensor.device.type
     if device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)

@@ -19,6 +19,11 @@ MAX_CHUNK_ELEMENTS = 2**28  # 1 GiB of float32 logits.
 MIN_CHUNK_ROWS = 128  # A matmul with fewer rows is limited by reading the weight.
 
 
+def get_default_chunk_size(row_count: int, class_count: int) -> int:
+    max_rows = MAX_CHUNK_ELEMENTS // max(class_count, 1)
+    return max(min(math.ceil(row_count / TARGET_CHUNK_COUNT), max_rows), MIN_CHUNK_ROWS)
+
+
 class ChunkPlan(NamedTuple):
     head: Head
     kernel: ChunkKernel
@@ -91,8 +96,5 @@ class ChunkPlan(NamedTuple):
         return self.head.class_count
 
     def _get_max_chunk_size(self) -> int:
-        if self.chunk_size:
-            return self.chunk_size
-        max_rows = MAX_CHUNK_ELEMENTS // max(self._get_chunking_class_count(), 1)
-        default = min(math.ceil(self.kernel.layout.row_count / TARGET_CHUNK_COUNT), max_rows)
-        return max(default, MIN_CHUNK_ROWS)
+        row_count, class_count = self.kernel.layout.row_count, self._get_chunking_class_count()
+        return self.chunk_size or get_default_chunk_size(row_count, class_count)

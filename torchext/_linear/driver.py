@@ -104,11 +104,12 @@ def compute_forward(plan: ChunkPlan, kept_chunks: list[Chunk] | None = None) -> 
 
 
 def precompute_gradients(plan: ChunkPlan, needs_grad: Names) -> ForwardResults:
-    """For a reduced loss, compute the gradients of its sum while each chunk's logits exist."""
+    """Compute the gradients of the sum of the rows' values while each chunk's logits exist."""
     inverse_divisor, outputs = _compute_inverse_divisor(plan.kernel), allocate_outputs(plan.kernel)
     loss_scale = _compute_loss_scale(plan)
+    grad_outputs = GradOutputs(loss_scale.expand(plan.kernel.layout.row_count))
     gradients = run_chunks(
-        plan, plan.iterate_chunks(), outputs, GradOutputs(loss_scale), needs_grad, is_scaled=False
+        plan, plan.iterate_chunks(), outputs, grad_outputs, needs_grad, is_scaled=False
     )
     gradient_scale = (1 if inverse_divisor is None else inverse_divisor) / loss_scale
     return ForwardResults(

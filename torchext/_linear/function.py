@@ -18,7 +18,7 @@ from torchext._autograd import (
     load_arguments,
     save_arguments,
 )
-from torchext._linear.arguments import LinearArguments
+from torchext._linear.arguments import PER_ROW_GRADIENT, UNIFORM_GRADIENT, LinearArguments
 from torchext._linear.chunks import ChunkPlan
 from torchext._linear.driver import (
     ForwardResults,
@@ -33,6 +33,7 @@ from torchext._linear.driver import (
 from torchext._linear.head import Head, Names
 from torchext._linear.kernel import GradOutputs
 from torchext._linear.shard_kernel import ShardKernel
+from torchext._linear.unfused import compute_small_logits
 from torchext._operator import Operator, check_out_of_memory
 from torchext._ops.scale_rows import decompose_scale_gradient, scale_gradient
 from torchext._records import OutputMask, RecordLayout, Values
@@ -42,14 +43,16 @@ from torchext._torch_compat import (
     are_saved_tensor_hooks_active,
     get_fast_apply,
     has_saved_tensor_hooks,
-    is_dispatcher_observed,
     is_graph_retained,
     is_legacy_batched,
+    is_real_tensor,
+    is_recorded,
 )
 from torchext._validation import NONE
 
 _GRADIENTS = RecordLayout(LinearGradients)
 _GRADIENT_NAMES = [field.name for field in _GRADIENTS.fields]
+_SUMMED_NAMES = "linear_weight", "linear_bias"  # Their gradients are sums over the rows.
 _RESULTS = RecordLayout(ForwardResults)
 
 
@@ -71,28 +74,26 @@ class _BackwardArguments[Params](NamedTuple):
     output_mask: OutputMask
 
 
-def is_real_tensor(tensor: Tensor) -> bool:
-    """False for the tensors with which a compiler traces a graph."""
-    return type(tensor) is Tensor and not tensor.is_meta
-
-
-def _is_recorded() -> bool:
-    """Whether a tracer of real tensors is active, which would record one batch's skipped rows."""
-    if not is_dispatcher_observed():
-        return False
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # Its import takes a second.
-
-    return torch.jit.is_tracing() or get_proxy_mode() is not None  # type: ignore[attr-defined]
-
-
-def select_gradient_mode(plan: ChunkPlan, needs_grad: Names) -> GradientMode:
+def select_gradient_mode(plan: ChunkPlan, needs_grad: Names, guess: int) -> GradientMode:
     # A compiler would copy kept logits, and a checkpoint would not free them.
-    is_eager = is_real_tensor(plan.kernel.layout.input) and not _is_recorded()
+    kernel = plan.kernel
+    is_eager = is_real_tensor(kernel.layout.input) and not is_recorded()
     if is_eager and not are_saved_tensor_hooks_active() and plan.should_keep_logits(needs_grad):
         return GradientMode.KEEP_LOGITS
-    if needs_grad and plan.kernel.reduction != NONE and has_safe_loss_scale(plan):
-        return GradientMode.PRECOMPUTE
-    return GradientMode.RECOMPUTE
+    can_precompute = bool(needs_grad) and has_safe_loss_scale(plan)
+    if kernel.reduction == NONE:
+        # A row's gradients take its one upstream value later. The others need one for all rows.
+        value_shape = kernel.row_outputs["values"].shape[len(kernel.layout.row_shape) :]
+        is_frozen = not any(name in needs_grad for name in _SUMMED_NAMES)
+        can_scale = guess == UNIFORM_GRADIENT or (is_frozen and guess == PER_ROW_GRADIENT)
+        can_precompute = can_precompute and can_scale and all(x == 1 for x in value_shape)
+    return GradientMode.PRECOMPUTE if can_precompute else GradientMode.RECOMPUTE
+
+
+def is_uniform(tensor: Tensor) -> bool:
+    """This waits for the device."""
+    flat = tensor.flatten()
+    return bool((flat == flat[:1]).all())
 
 
 def _to_names(output_mask: OutputMask) -> Names:
@@ -104,12 +105,17 @@ class LinearOperator[Params]:
 
     Args:
         make_kernel: Takes a `Head`, a record of `params_type` and a `VocabShard`.
+        compute_unfused: Takes a small head's logits and that record. It may decline with None.
     """
 
     def __init__(
-        self, name: str, params_type: type[Params], make_kernel: Callable[..., Any]
+        self,
+        name: str,
+        params_type: type[Params],
+        make_kernel: Callable[..., Any],
+        compute_unfused: Callable[[Tensor, Params], RowOutputs | None],
     ) -> None:
-        self.name, self._make_kernel = name, make_kernel
+        self.name, self._make_kernel, self._compute_unfused = name, make_kernel, compute_unfused
         self.layout = RecordLayout(LinearArguments[params_type])  # type: ignore[valid-type]
         self.forward = Operator(
             name,
@@ -137,6 +143,19 @@ class LinearOperator[Params]:
         self, arguments: LinearArguments[Params], shard: VocabShard | None = None
     ) -> RowOutputs:
         arguments = arguments if shard is None else arguments._replace(shard=shard)
+        outputs = None
+        if not (arguments.chunk_size or arguments.shard.group_names):
+            logits = compute_small_logits(arguments.head)
+            try:
+                outputs = (
+                    None if logits is None else self._compute_unfused(logits, arguments.params)
+                )
+            except ValueError:
+                self.make_plan(arguments)  # Its errors have the names of this function's arguments.
+                raise
+        return outputs or self.call_fused(arguments)
+
+    def call_fused(self, arguments: LinearArguments[Params]) -> RowOutputs:
         return self.forward(_ForwardArguments(arguments)).outputs
 
     def make_plan(
@@ -202,7 +221,7 @@ class FusedLinearFunction(torch.autograd.Function):
         ctx.operator, ctx.layout = operator, operator.forward.layout
         call, output_mask = ctx.layout.unflatten(values).call, get_output_mask(ctx, _GRADIENT_NAMES)
         plan = operator.make_plan(call)
-        ctx.mode = select_gradient_mode(plan, _to_names(output_mask))
+        ctx.mode = select_gradient_mode(plan, _to_names(output_mask), call.gradient_guess)
         if ctx.mode is GradientMode.KEEP_LOGITS:
             call = call._replace(chunk_size=max(plan.kernel.layout.row_count, 1))
             ctx.kept_chunks = []
@@ -238,23 +257,26 @@ class FusedLinearFunction(torch.autograd.Function):
         can_overwrite = not (is_compiling() or any(map(is_legacy_batched, present)))
         # Only the first backward pass through a retained graph finds the kept logits.
         kept_chunks = None if is_compiling() else vars(ctx).pop("kept_chunks", None)
-        if ctx.mode is GradientMode.PRECOMPUTE:
+        gradients: dict[str, Any] = {}
+        if ctx.mode is GradientMode.PRECOMPUTE and grad_entropy is None:
             gradients = dict(zip(_GRADIENT_NAMES, precomputed, strict=True))
             gradients = _scale_gradients(
                 ctx, gradients, gradient_scale * grad_values, values, can_overwrite
             )
-        elif can_overwrite and kept_chunks:
+        missing_mask = [
+            is_needed and name not in gradients
+            for name, is_needed in zip(_GRADIENT_NAMES, output_mask, strict=True)
+        ]
+        if can_overwrite and kept_chunks:
             plan = operator.make_plan(call, saved_statistics)
             gradients = _GRADIENTS.to_dict(
                 _run_driver(
                     compute_backward, plan, grad_outputs, _to_names(output_mask), kept_chunks
                 )
             )
-        else:
-            backward_arguments = _BackwardArguments(
-                call, saved_statistics, grad_outputs, output_mask
-            )
-            gradients = _GRADIENTS.to_dict(operator.backward.call_kernel(backward_arguments))
+        elif any(missing_mask):
+            arguments = _BackwardArguments(call, saved_statistics, grad_outputs, missing_mask)
+            gradients = _GRADIENTS.to_dict(operator.backward.call_kernel(arguments)) | gradients
         return arrange_gradients(ctx, gradients, values["temperature_tensor"])
 
 
@@ -272,16 +294,31 @@ def _run_driver[Result](
 def _scale_gradients(
     ctx: Any, gradients: dict[str, Any], scale: Tensor, values: dict[str, Any], can_overwrite: bool
 ) -> dict[str, Any]:
-    """Multiply the precomputed `gradients`, and round each to its dtype in `values`."""
-    gradients = {name: x for name, x in gradients.items() if x is not None}
-    if not (can_overwrite and is_real_tensor(scale)):
-        return {name: decompose_scale_gradient(x, scale) for name, x in gradients.items()}
+    """Multiply the precomputed `gradients`, and round each to its dtype in `values`.
+
+    `scale` is a scalar or has a value for each row. If those differ, sums over rows are omitted.
+    """
+    is_eager = can_overwrite and is_real_tensor(scale)
     # A later backward pass or a saved-tensor hook may read the saved gradients again.
-    is_reusable = not (is_graph_retained() or has_saved_tensor_hooks(ctx))
-    return {
-        # The temperature's gradient is rounded only after its sum over rows.
-        name: scale_gradient(
-            x, scale, (x if name == "temperature_tensor" else values[name]).dtype, is_reusable
-        )
-        for name, x in gradients.items()
-    }
+    is_reusable = is_eager and not (is_graph_retained() or has_saved_tensor_hooks(ctx))
+    row_scale = common_scale = scale
+    if scale.dim():
+        row_scale = scale.reshape(values["input"].shape[:-1])
+        is_guessed = is_eager and values["gradient_guess"] == UNIFORM_GRADIENT
+        common_scale = scale.flatten()[:1].sum() if is_guessed and is_uniform(scale) else None  # type: ignore[assignment]
+
+    def multiply(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+        if is_eager:
+            return scale_gradient(gradient, factor, dtype, is_reusable)
+        return decompose_scale_gradient(gradient, factor)
+
+    scaled = {}
+    for name, x in gradients.items():
+        factor = common_scale if name in _SUMMED_NAMES else row_scale
+        if x is None or factor is None:
+            continue
+        if name == "temperature_tensor":  # It is rounded only after its sum over rows.
+            scaled[name] = multiply(x.unsqueeze(-1), factor, x.dtype).squeeze(-1)
+        else:
+            scaled[name] = multiply(x, factor, values[name].dtype)
+    return scaled

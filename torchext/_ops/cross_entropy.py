@@ -218,7 +218,7 @@ def cross_entropy(
     needs_saved_statistics = False  # The autograd.Function requests them.
     if type(input) is Tensor and not (is_inplace or params.return_statistics):
         # Two more records would take a fifth of a small call's time.
-        loss, _, _ = CROSS_ENTROPY.dispatch((input, needs_saved_statistics, *params))
+        loss, _, _ = CROSS_ENTROPY.dispatch((input, needs_saved_statistics) + params[:])
         return loss
     arguments = CrossEntropyArguments(input, needs_saved_statistics, params)
     if is_inplace and type(input) is Tensor:  # Another type may have users that are not visible.

@@ -109,11 +109,18 @@ class CrossEntropyFromProbsFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor, _: None) -> Gradients:
         if is_backward_differentiated():
             return compute_vjp(ctx, _decompose_from_probs, [grad_loss])
-        return _BACKWARD_CALL.compute_gradients(ctx, grad_output=grad_loss)
+        return _BACKWARD_CALL.compute_gradients(ctx, ctx.saved_tensors, grad_loss)
 
 
 _FROM_PROBS.register_gradient(get_fast_apply(CrossEntropyFromProbsFunction), _decompose_from_probs)
-_RULE = Rule(_FROM_PROBS.layout, lambda arguments: _FROM_PROBS(arguments).loss)
+
+
+def _compute_loss(arguments: _FromProbsArguments) -> Tensor:
+    loss, _ = _FROM_PROBS.dispatch(arguments)
+    return loss
+
+
+_RULE = Rule(_FROM_PROBS.layout, _compute_loss)
 
 
 @make_overridable
@@ -147,4 +154,4 @@ def cross_entropy_from_probs(
         _FromProbsArguments,
         (input, target, weight, row_mask, dim, ignore_index, parse_reduction(reduction), eps),
     )
-    return route(_RULE, arguments)
+    return _compute_loss(arguments) if type(input) is Tensor else route(_RULE, arguments)

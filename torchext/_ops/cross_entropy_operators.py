@@ -257,14 +257,16 @@ def _decompose_with_softmax(arguments: WithSoftmaxArguments) -> _WithSoftmaxOutp
 
 
 _LOSS_BACKWARD = BackwardCall(CROSS_ENTROPY, _BACKWARD)
-_WITH_SOFTMAX_BACKWARD = BackwardCall(SOFTMAX_WITH_CROSS_ENTROPY, _BACKWARD)
+_WITH_SOFTMAX_BACKWARD = BackwardCall(
+    SOFTMAX_WITH_CROSS_ENTROPY, _BACKWARD, ("grad_output", "grad_softmax")
+)
 
 
 class CrossEntropyFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, needs_saved_statistics: bool, *params: Any) -> Values:
         needs_saved_statistics = True
-        values = input, needs_saved_statistics, *params
+        values = (input, needs_saved_statistics) + params
         outputs = _loss, row_statistics, _saved = run_and_save(ctx, CROSS_ENTROPY, values)
         if row_statistics is not None:
             ctx.mark_non_differentiable(row_statistics)
@@ -274,7 +276,7 @@ class CrossEntropyFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor, *_: Any) -> Gradients:
         if is_backward_differentiated():
             return compute_vjp(ctx, _decompose_loss, [grad_loss])
-        return _LOSS_BACKWARD.compute_gradients(ctx, grad_output=grad_loss)
+        return _LOSS_BACKWARD.compute_gradients(ctx, ctx.saved_tensors, grad_loss)
 
 
 class InplaceCrossEntropyFunction(torch.autograd.Function):
@@ -322,7 +324,7 @@ class SoftmaxWithCrossEntropyFunction(torch.autograd.Function):
             return compute_vjp(ctx, _decompose_with_softmax, [grad_loss, grad_softmax])
         grad_loss = torch.zeros((), **ctx.loss_options) if grad_loss is None else grad_loss
         return _WITH_SOFTMAX_BACKWARD.compute_gradients(
-            ctx, grad_output=grad_loss, grad_softmax=grad_softmax
+            ctx, ctx.saved_tensors, grad_loss, grad_softmax
         )
 
 

@@ -181,7 +181,7 @@ class DivergenceFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor, _: None) -> Gradients:
         if is_backward_differentiated():
             return compute_vjp(ctx, decompose_divergence, [grad_loss])
-        return _BACKWARD_CALL.compute_gradients(ctx, grad_output=grad_loss)
+        return _BACKWARD_CALL.compute_gradients(ctx, ctx.saved_tensors, grad_loss)
 
 
 DIVERGENCE.register_gradient(get_fast_apply(DivergenceFunction), decompose_divergence)
@@ -201,25 +201,26 @@ def parse_divergence(
 
     At a `beta` of 0 or 1 the mixture formula is 0, and its rescaled limit is a KL divergence.
     """
-    beta = parse_unit_interval("beta", beta)
+    if type(beta) is not float or beta:
+        beta = parse_unit_interval("beta", beta)
     temperature, temperature_tensor = split_temperature(temperature, input)
     params = make_record(
         DivergenceParams,
         (
             temperature_tensor,
-            to_integer_tensor("row_mask", row_mask, input),
+            None if row_mask is None else to_integer_tensor("row_mask", row_mask, input),
             dim,
             parse_reduction(reduction),
             temperature,
             beta if 0.0 < beta < 1.0 else None,
-            parse_softcap(softcap),
-            parse_softcap(target_softcap, "target_softcap"),
+            0.0 if softcap is None else parse_softcap(softcap),
+            0.0 if target_softcap is None else parse_softcap(target_softcap, "target_softcap"),
         ),
     )
     return params, beta == 1.0
 
 
-def _compute_divergence(arguments: DivergenceArguments, is_reversed: bool) -> Tensor:
+def compute_divergence(arguments: DivergenceArguments, is_reversed: bool) -> Tensor:
     if is_reversed:
         _check_tensors(arguments)  # After the swap, an error would name the other argument.
         arguments = arguments.swap_sides()
@@ -227,7 +228,7 @@ def _compute_divergence(arguments: DivergenceArguments, is_reversed: bool) -> Te
     return loss
 
 
-_RULE = Rule(DIVERGENCE.layout, _compute_divergence)
+_RULE = Rule(DIVERGENCE.layout, compute_divergence)
 
 
 def _route_divergence(
@@ -241,13 +242,17 @@ def _route_divergence(
     reduction: str,
     beta: float = 0.0,
 ) -> Tensor:
-    check_tensor("input_logits", input)
-    check_tensor("target_logits", target)
+    if not type(input) is Tensor is type(target):
+        check_tensor("input_logits", input)
+        check_tensor("target_logits", target)
     dim = get_default_softmax_dim(input) if dim is None else to_int("dim", dim)
     params, is_reversed = parse_divergence(
         input, temperature, softcap, target_softcap, row_mask, reduction, beta, dim
     )
-    return route(_RULE, DivergenceArguments(input, target, params), is_reversed=is_reversed)
+    arguments = make_record(DivergenceArguments, (input, target, params))
+    if type(input) is Tensor:
+        return compute_divergence(arguments, is_reversed)
+    return route(_RULE, arguments, is_reversed=is_reversed)
 
 
 @make_overridable

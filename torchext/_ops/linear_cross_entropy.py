@@ -170,7 +170,15 @@ def _unpack_outputs(
     return RowOutputs(loss, **unpack_row_statistics(row_statistics, row_shape)._asdict())
 
 
-_OPERATOR = LinearOperator("linear_cross_entropy", CrossEntropyParams, CrossEntropyKernel)
+def _compute_unfused(logits: Tensor, params: CrossEntropyParams) -> RowOutputs:
+    needs_saved_statistics = False  # The autograd.Function requests them.
+    loss, row_statistics, _ = CROSS_ENTROPY.dispatch((logits, needs_saved_statistics) + params[:])
+    return _unpack_outputs(loss, row_statistics, logits.shape[:-1])
+
+
+_OPERATOR = LinearOperator(
+    "linear_cross_entropy", CrossEntropyParams, CrossEntropyKernel, _compute_unfused
+)
 
 
 def _compute_loss(

@@ -23,15 +23,18 @@ from torchext._linear.kernel import (
     make_logit_layout,
     make_placeholder_rows,
 )
+from torchext._linear.unfused import compute_small_logits
 from torchext._ops.divergence import (
     DIVERGENCE,
     DIVERGENCE_BACKWARD_INPLACE,
     DivergenceArguments,
     DivergenceBackwardArguments,
     DivergenceParams,
+    compute_divergence,
     decompose_divergence,
     parse_divergence,
 )
+from torchext._ops.log_prob import LOG_PROB, LogProbArguments, LogProbParams
 from torchext._ops.reduce_targets import REDUCE_TARGETS, TargetArguments
 from torchext._records import RecordLayout, RowShaped
 from torchext._routing import Rule, make_overridable, route
@@ -48,8 +51,30 @@ class _LinearDivergenceParams(NamedTuple):
     target_linear_bias: Tensor | None
     target_matmul_dtype: torch.dtype
     has_float32_target_logits: bool
+    target_logit_scale: float
     is_reversed: bool  # The head with gradients is then the target of the divergence.
+    return_entropy: bool  # It is that head's, has no gradient, and only a fused call returns it.
     divergence: DivergenceParams
+
+    def get_target_head(self) -> HeadArguments:
+        return HeadArguments(
+            self.target_input,
+            self.target_linear_weight,
+            self.target_linear_bias,
+            self.target_matmul_dtype,
+            self.has_float32_target_logits,
+            self.target_logit_scale,
+        )
+
+
+def make_divergence_params(
+    teacher: HeadArguments,
+    divergence: DivergenceParams,
+    is_reversed: bool,
+    return_entropy: bool = False,
+) -> _LinearDivergenceParams:
+    constants = [x.detach() if isinstance(x, Tensor) else x for x in teacher]
+    return _LinearDivergenceParams(*constants, is_reversed, return_entropy, divergence)  # type: ignore[call-arg, arg-type]
 
 
 class DivergenceKernel:
@@ -58,16 +83,7 @@ class DivergenceKernel:
     def __init__(self, head: Head, params: _LinearDivergenceParams, shard: VocabShard) -> None:
         self.layout, self.params = make_logit_layout(head), params.divergence
         input, self._is_reversed = params.target_input, params.is_reversed
-        self.target_head: Any = Head(
-            HeadArguments(
-                input,
-                params.target_linear_weight,
-                params.target_linear_bias,
-                params.target_matmul_dtype,
-                params.has_float32_target_logits,
-                logit_scale=1.0,
-            )
-        )
+        self.target_head: Any = Head(params.get_target_head())
         self.layout.check_device("target_input", input)
         if list(input.shape[:-1]) != self.layout.row_shape:
             raise ValueError(
@@ -86,6 +102,8 @@ class DivergenceKernel:
         self.row_outputs = {
             "values": RowOutput(self.layout.row_shape, self.compute_dtype, is_differentiable=True)
         }
+        if params.return_entropy:
+            self.row_outputs["entropy"] = RowOutput(self.layout.row_shape, head.compute_dtype)
         self._selector = RowSelector(self.layout, _PARAMS_LAYOUT, self.params)
 
     def compute_inverse_divisor(self) -> Tensor:
@@ -106,13 +124,15 @@ class DivergenceKernel:
         return self.params.beta is None and not self._is_reversed
 
     def compute_outputs(self, chunk: Chunk) -> RowOutputs:
-        return RowOutputs(DIVERGENCE.call_kernel(self._select_arguments(chunk)).loss)
+        loss = DIVERGENCE.call_kernel(self._select_arguments(chunk)).loss
+        return RowOutputs(loss, self._compute_entropy(chunk))
 
     def overwrite_with_gradient(
         self, chunk: Chunk, grad_outputs: GradOutputs, needs_grad: Names
     ) -> tuple[RowOutputs, KernelGradients]:
         input, target, params = arguments = self._select_arguments(chunk)
         outputs: Any = DIVERGENCE.call_kernel(arguments)
+        entropy = self._compute_entropy(chunk)
         grad_losses: Any = grad_outputs.grad_values
         output_mask = not self._is_reversed, self._is_reversed, "temperature_tensor" in needs_grad
         grad_temperature = DIVERGENCE_BACKWARD_INPLACE.call_kernel(
@@ -120,7 +140,9 @@ class DivergenceKernel:
                 input, target, outputs.saved_statistics, grad_losses, output_mask, params
             )
         )
-        return RowOutputs(outputs.loss), KernelGradients(temperature_tensor=grad_temperature)
+        return RowOutputs(outputs.loss, entropy), KernelGradients(
+            temperature_tensor=grad_temperature
+        )
 
     def decompose(self, logits: Tensor) -> RowOutputs:
         return RowOutputs(
@@ -128,6 +150,19 @@ class DivergenceKernel:
                 self._order_sides(logits, self.target_head.decompose(), self.params)
             ).loss
         )
+
+    def _compute_entropy(self, chunk: Chunk) -> Tensor | None:
+        if "entropy" not in self.row_outputs:
+            return None
+        divergence = self._selector.select(chunk.rows)
+        params = LogProbParams(
+            temperature_tensor=divergence.temperature_tensor,
+            row_mask=divergence.row_mask,
+            return_entropy=True,
+            temperature=divergence.temperature,
+            softcap=divergence.softcap,
+        )
+        return LOG_PROB.call_kernel(LogProbArguments(chunk.logits, params)).entropy
 
     def _select_arguments(self, chunk: Chunk) -> DivergenceArguments:
         return self._order_sides(
@@ -141,8 +176,18 @@ class DivergenceKernel:
         return arguments.swap_sides() if self._is_reversed else arguments
 
 
-_OPERATOR = LinearOperator("linear_divergence", _LinearDivergenceParams, DivergenceKernel)
-_RULE = Rule(_OPERATOR.layout, lambda arguments: _OPERATOR(arguments).values)
+def _compute_unfused(logits: Tensor, params: _LinearDivergenceParams) -> RowOutputs | None:
+    target_logits = compute_small_logits(params.get_target_head())
+    if target_logits is None:
+        return None
+    arguments = DivergenceArguments(logits, target_logits, params.divergence)
+    return RowOutputs(compute_divergence(arguments, params.is_reversed))
+
+
+LINEAR_DIVERGENCE = LinearOperator(
+    "linear_divergence", _LinearDivergenceParams, DivergenceKernel, _compute_unfused
+)
+_RULE = Rule(LINEAR_DIVERGENCE.layout, lambda arguments: LINEAR_DIVERGENCE(arguments).values)
 
 
 def _route_divergence(
@@ -153,15 +198,7 @@ def _route_divergence(
     skip_ignored_rows: bool | None,
     chunk_size: int | None,
 ) -> Tensor:
-    params = _LinearDivergenceParams(
-        teacher.input.detach(),
-        teacher.linear_weight.detach(),
-        None if teacher.linear_bias is None else teacher.linear_bias.detach(),
-        teacher.matmul_dtype,
-        teacher.has_float32_logits,
-        is_reversed,
-        divergence,
-    )
+    params = make_divergence_params(teacher, divergence, is_reversed)
     skip_ignored_rows = parse_skip_ignored_rows(skip_ignored_rows, student.input)
     return route(
         _RULE,
@@ -186,6 +223,8 @@ def linear_kl_div(
     reverse: bool = False,
     row_mask: PerRowInt | None = None,
     reduction: Reduction = "mean",
+    logit_scale: float = 1.0,
+    target_logit_scale: float = 1.0,
     logit_dtype: torch.dtype | None = None,
     skip_ignored_rows: bool | None = None,
     chunk_size: int | None = None,
@@ -197,8 +236,8 @@ def linear_kl_div(
         linear_weight: `[classes, H]`, in the dtype of `input`.
         target_input, target_linear_weight: The teacher's, which may have another `H` and dtype,
             and get no gradient.
-        linear_bias, target_linear_bias, logit_dtype, skip_ignored_rows, chunk_size: As for
-            `linear_cross_entropy`.
+        linear_bias, target_linear_bias, logit_scale, target_logit_scale, logit_dtype,
+            skip_ignored_rows, chunk_size: As for `linear_cross_entropy`.
         temperature, softcap, target_softcap, row_mask, reduction: As for `softmax_kl_div`.
         reverse: Gives `KL(q || p)` in place of `KL(p || q)`.
 
@@ -209,9 +248,14 @@ def linear_kl_div(
     >>> torchext.linear_kl_div(student, torch.randn(2, 8), teacher, torch.tensor([[0.0], [99.0]]))
     tensor(0.6931)
     """
-    student = parse_head(input, linear_weight, linear_bias, logit_dtype)
+    student = parse_head(input, linear_weight, linear_bias, logit_dtype, logit_scale)
     teacher = parse_head(
-        target_input, target_linear_weight, target_linear_bias, logit_dtype, prefix="target_"
+        target_input,
+        target_linear_weight,
+        target_linear_bias,
+        logit_dtype,
+        target_logit_scale,
+        prefix="target_",
     )
     beta = float(to_bool("reverse", reverse))
     loss = parse_divergence(input, temperature, softcap, target_softcap, row_mask, reduction, beta)
@@ -233,6 +277,8 @@ def linear_js_div(
     beta: float = 0.5,
     row_mask: PerRowInt | None = None,
     reduction: Reduction = "mean",
+    logit_scale: float = 1.0,
+    target_logit_scale: float = 1.0,
     logit_dtype: torch.dtype | None = None,
     skip_ignored_rows: bool | None = None,
     chunk_size: int | None = None,
@@ -245,7 +291,8 @@ def linear_js_div(
         target_input, target_linear_weight: The teacher's, which may have another `H` and dtype,
             and get no gradient.
         linear_bias, target_linear_bias, temperature, softcap, target_softcap, row_mask, reduction,
-            logit_dtype, skip_ignored_rows, chunk_size: As for `linear_kl_div`.
+            logit_scale, target_logit_scale, logit_dtype, skip_ignored_rows, chunk_size: As for
+            `linear_kl_div`.
         beta: As for `softmax_js_div`.
 
     Returns:
@@ -255,9 +302,14 @@ def linear_js_div(
     >>> torchext.linear_js_div(hidden, weight, hidden, -weight)
     tensor(0.6931)
     """
-    student = parse_head(input, linear_weight, linear_bias, logit_dtype)
+    student = parse_head(input, linear_weight, linear_bias, logit_dtype, logit_scale)
     teacher = parse_head(
-        target_input, target_linear_weight, target_linear_bias, logit_dtype, prefix="target_"
+        target_input,
+        target_linear_weight,
+        target_linear_bias,
+        logit_dtype,
+        target_logit_scale,
+        prefix="target_",
     )
     loss = parse_divergence(input, temperature, softcap, target_softcap, row_mask, reduction, beta)
     return _route_divergence(student, teacher, *loss, skip_ignored_rows, chunk_size)

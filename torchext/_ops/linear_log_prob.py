@@ -1,11 +1,12 @@
 """A linear layer and log_prob, without the full logits."""
 
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from torchext._linear.arguments import (
+    HeadArguments,
     LinearArguments,
     parse_chunk_size,
     parse_head,
@@ -23,24 +24,51 @@ from torchext._linear.kernel import (
     make_logit_layout,
     make_placeholder_rows,
 )
+from torchext._linear.support_logits import SUPPORT_LOGITS, SupportArguments
+from torchext._ops.cross_entropy_operators import (
+    CROSS_ENTROPY,
+    CrossEntropyArguments,
+    CrossEntropyParams,
+)
 from torchext._ops.log_prob import (
     LOG_PROB,
     LOG_PROB_BACKWARD_INPLACE,
     LogProbArguments,
     LogProbBackwardArguments,
     LogProbParams,
+    compute_log_prob,
+    compute_log_prob_of_support,
     decompose_log_prob,
+    flatten_index,
     parse_log_prob,
 )
 from torchext._ops.reduce_targets import REDUCE_TARGETS, TargetArguments
-from torchext._records import RecordLayout
+from torchext._records import RecordLayout, RowShaped, SymInt
 from torchext._routing import Rule, make_overridable, route
-from torchext._row_statistics import RowOutputs
+from torchext._row_statistics import RowOutputs, unpack_row_statistics
 from torchext._sharding.collectives import VocabShard
 from torchext._sharding.kernels import ShardParams
-from torchext._validation import NONE, PerRow
+from torchext._support import parse_support
+from torchext._validation import NONE, PerRow, check_tensor
 
 _PARAMS_LAYOUT = RecordLayout(LogProbParams)
+
+
+class LinearLogProbParams(NamedTuple):
+    """The flags request `RowOutputs` without gradients, which only unsharded fused calls have."""
+
+    log_prob: LogProbParams
+    return_argmax: bool = False
+    return_mean_logit: bool = False
+    return_log_sum_squares: bool = False
+
+
+class _SupportArguments(NamedTuple):
+    head: HeadArguments
+    params: LogProbParams
+    support: RowShaped
+    skip_padding: bool
+    chunk_size: SymInt
 
 
 class LogProbKernel:
@@ -49,7 +77,8 @@ class LogProbKernel:
     reduction = NONE
     target_head: Head | None = None
 
-    def __init__(self, head: Head, params: LogProbParams, shard: VocabShard) -> None:
+    def __init__(self, head: Head, options: LinearLogProbParams, shard: VocabShard) -> None:
+        params, self._options = options.log_prob, options
         self.layout, self.params, self._shard = make_logit_layout(head), params, shard
         self.layout.check_per_row_floats(temperature=params.temperature_tensor)
         index: Any = params.index
@@ -65,6 +94,12 @@ class LogProbKernel:
             self.row_outputs["entropy"] = RowOutput(
                 self.layout.row_shape, dtype, is_differentiable=True
             )
+        if options.return_argmax:
+            self.row_outputs["argmax"] = RowOutput(self.layout.row_shape, torch.int64, -1)
+        if options.return_mean_logit:
+            self.row_outputs["mean_logit"] = RowOutput(self.layout.row_shape, dtype)
+        if options.return_log_sum_squares:
+            self.row_outputs["log_sum_squares"] = RowOutput(self.layout.row_shape, dtype)
         self._selector = RowSelector(
             self.layout, _PARAMS_LAYOUT, params._replace(index=self._index)
         )
@@ -82,24 +117,21 @@ class LogProbKernel:
         return (self._index.long() != self.params.ignore_index).any(-1).flatten()
 
     def has_unit_gradients(self) -> bool:
-        return False
+        return self._index.shape[-1] == 1
 
     def compute_outputs(self, chunk: Chunk) -> RowOutputs:
-        outputs = LOG_PROB.call_kernel(
-            LogProbArguments(chunk.logits, self._selector.select(chunk.rows))
-        )
-        return RowOutputs(outputs.log_probs, outputs.entropy)
+        return self._compute_outputs(chunk.logits, self._selector.select(chunk.rows))
 
     def overwrite_with_gradient(
         self, chunk: Chunk, grad_outputs: GradOutputs, needs_grad: Names
     ) -> tuple[RowOutputs, KernelGradients]:
         params = self._selector.select(chunk.rows)
-        outputs: Any = LOG_PROB.call_kernel(LogProbArguments(chunk.logits, params))
+        outputs: Any = self._compute_outputs(chunk.logits, params)
         grad_log_probs, grad_entropy = grad_outputs
         arguments = LogProbBackwardArguments(
             chunk.logits,
             outputs.saved_statistics,
-            None if grad_log_probs is None else grad_log_probs.reshape(outputs.log_probs.shape),
+            None if grad_log_probs is None else grad_log_probs.reshape(outputs.values.shape),
             grad_entropy,
             output_mask=(True, "temperature_tensor" in needs_grad),
             params=params,
@@ -107,7 +139,7 @@ class LogProbKernel:
         gradients = KernelGradients(
             temperature_tensor=LOG_PROB_BACKWARD_INPLACE.call_kernel(arguments)
         )
-        return RowOutputs(outputs.log_probs, outputs.entropy), gradients
+        return outputs, gradients
 
     def decompose(self, logits: Tensor) -> RowOutputs:
         outputs: Any = decompose_log_prob(
@@ -120,18 +152,72 @@ class LogProbKernel:
     def select_shard_params(self, rows: Rows) -> ShardParams:
         return self._selector.select(rows).to_shard_params()
 
+    def _compute_outputs(self, logits: Tensor, params: Any) -> RowOutputs:
+        log_probs, entropy, saved = LOG_PROB.call_kernel(LogProbArguments(logits, params))
+        outputs, options = RowOutputs(log_probs, entropy, saved_statistics=saved), self._options
+        if not (
+            options.return_argmax or options.return_mean_logit or options.return_log_sum_squares
+        ):
+            return outputs
 
-_OPERATOR = LinearOperator("linear_log_prob", LogProbParams, LogProbKernel)
+        def compute_statistics(**changes: Any) -> Any:
+            loss_params = CrossEntropyParams(
+                params.index[:, 0],
+                return_statistics=True,
+                ignore_index=params.ignore_index,
+                temperature=params.temperature,
+                softcap=params.softcap,
+            )._replace(**changes)
+            results: Any = CROSS_ENTROPY.call_kernel(
+                CrossEntropyArguments(logits, False, loss_params)
+            )
+            return results.loss, unpack_row_statistics(results.row_statistics, results.loss.shape)
+
+        # With uniform targets, the loss is the logsumexp less the mean logit.
+        loss, statistics = compute_statistics(label_smoothing=float(options.return_mean_logit))
+        outputs = outputs._replace(argmax=statistics.argmax)
+        if options.return_mean_logit:
+            outputs = outputs._replace(mean_logit=statistics.logsumexp - loss)
+        if options.return_log_sum_squares:
+            _, squares = compute_statistics(temperature=params.temperature / 2)
+            outputs = outputs._replace(log_sum_squares=squares.logsumexp - 2 * statistics.logsumexp)
+        return outputs
+
+
+def _compute_unfused(logits: Tensor, options: LinearLogProbParams) -> RowOutputs:
+    result = compute_log_prob(LogProbArguments(logits, options.log_prob))
+    return RowOutputs(*result) if options.log_prob.return_entropy else RowOutputs(result)
+
+
+LINEAR_LOG_PROB = LinearOperator(
+    "linear_log_prob", LinearLogProbParams, LogProbKernel, _compute_unfused
+)
 
 
 def _compute_log_prob(
-    arguments: LinearArguments[LogProbParams], shard: VocabShard | None = None
+    arguments: LinearArguments[LinearLogProbParams], shard: VocabShard | None = None
 ) -> Any:
-    outputs = _OPERATOR(arguments, shard)
-    return (outputs.values, outputs.entropy) if arguments.params.return_entropy else outputs.values
+    outputs = LINEAR_LOG_PROB(arguments, shard)
+    return outputs.values if outputs.entropy is None else (outputs.values, outputs.entropy)
 
 
-_RULE = Rule(_OPERATOR.layout, _compute_log_prob, can_shard_classes=True)
+def compute_log_prob_over_support(
+    head: HeadArguments,
+    params: LogProbParams,
+    support: Tensor,
+    skip_padding: bool,
+    chunk_size: int = 0,
+) -> Any:
+    layout = make_logit_layout(Head(head))
+    layout.check_per_row_floats(temperature=params.temperature_tensor)
+    index = flatten_index(layout.input, params.index, -1)
+    parsed = parse_support(layout, support, index, params.ignore_index)
+    logits = SUPPORT_LOGITS(SupportArguments(head, parsed.classes, skip_padding, chunk_size))
+    return compute_log_prob_of_support(logits, params, parsed)
+
+
+_RULE = Rule(LINEAR_LOG_PROB.layout, _compute_log_prob, can_shard_classes=True)
+_SUPPORT_RULE = Rule(RecordLayout(_SupportArguments), lambda x: compute_log_prob_over_support(*x))
 
 
 class _Keywords(TypedDict, total=False):
@@ -142,6 +228,7 @@ class _Keywords(TypedDict, total=False):
     logit_scale: float
     logit_dtype: torch.dtype | None
     skip_ignored_rows: bool | None
+    support: Tensor | None
     chunk_size: int | None
 
 
@@ -178,6 +265,7 @@ def linear_log_prob(
     skip_ignored_rows: bool | None = None,
     return_entropy: bool = False,
     chunk_size: int | None = None,
+    support: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`log_prob(F.linear(input, linear_weight, linear_bias), index)` in less memory.
 
@@ -188,6 +276,8 @@ def linear_log_prob(
         linear_bias, logit_scale, logit_dtype, skip_ignored_rows, chunk_size: As for
             `linear_cross_entropy`.
         ignore_index, temperature, softcap, return_entropy: As for `log_prob`.
+        support: As for `log_prob`. Only its logits are computed, and `skip_ignored_rows` then
+            also skips its padding.
 
     Returns:
         What `log_prob` returns for the row shape `[...]`.
@@ -197,6 +287,7 @@ def linear_log_prob(
     """
     linear_weight, shard = split_weight_shard(linear_weight)
     head = parse_head(input, linear_weight, linear_bias, logit_dtype, logit_scale)
+    check_tensor("index", index)
     params = parse_log_prob(
         input,
         index,
@@ -206,8 +297,11 @@ def linear_log_prob(
         ignore_index=ignore_index,
         return_entropy=return_entropy,
     )
-    params = params._replace(index=index.detach())
-    skip_ignored_rows = parse_skip_ignored_rows(skip_ignored_rows, input)
-    return route(
-        _RULE, LinearArguments(head, params, skip_ignored_rows, parse_chunk_size(chunk_size), shard)
-    )
+    params = params._replace(index=index.detach()) if index.requires_grad else params
+    chunking = parse_skip_ignored_rows(skip_ignored_rows, input), parse_chunk_size(chunk_size)
+    if support is None:
+        return route(_RULE, LinearArguments(head, LinearLogProbParams(params), *chunking, shard))
+    check_tensor("support", support)
+    if shard.group_names:
+        raise ValueError("support must be None for a sharded vocabulary, got a tensor")
+    return route(_SUPPORT_RULE, _SupportArguments(head, params, support, *chunking))

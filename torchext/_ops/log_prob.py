@@ -24,12 +24,21 @@ from torchext._decompositions import (
 )
 from torchext._operator import Operator
 from torchext._ops.reduce_targets import get_checked_input
-from torchext._records import LogitShaped, OutputMask, PerRowTensor, RowShaped, Values, make_record
+from torchext._records import (
+    LogitShaped,
+    OutputMask,
+    PerRowTensor,
+    RecordLayout,
+    RowShaped,
+    Values,
+    make_record,
+)
 from torchext._routing import Rule, make_overridable, route
 from torchext._row_layout import RowLayout, allocate_gradients
 from torchext._sharding.collectives import VocabShard
 from torchext._sharding.kernels import ShardParams
 from torchext._sharding.loss import compute_shard_loss
+from torchext._support import Support, parse_support
 from torchext._torch_compat import get_fast_apply
 from torchext._validation import (
     PerRow,
@@ -73,6 +82,12 @@ class LogProbParams(NamedTuple):
 
 class LogProbArguments(NamedTuple):
     logits: LogitShaped
+    params: LogProbParams
+
+
+class _SupportArguments(NamedTuple):
+    logits: LogitShaped
+    support: RowShaped
     params: LogProbParams
 
 
@@ -168,7 +183,7 @@ def decompose_log_prob(arguments: LogProbArguments) -> _Outputs:
     return _Outputs(log_probs, entropy)
 
 
-_BACKWARD_CALL = BackwardCall(LOG_PROB, LOG_PROB_BACKWARD)
+_BACKWARD_CALL = BackwardCall(LOG_PROB, LOG_PROB_BACKWARD, ("grad_output", "grad_entropy"))
 
 
 class LogProbFunction(torch.autograd.Function):
@@ -184,7 +199,7 @@ class LogProbFunction(torch.autograd.Function):
         if is_backward_differentiated():
             return compute_vjp(ctx, decompose_log_prob, [grad_log_probs, grad_entropy])
         return _BACKWARD_CALL.compute_gradients(
-            ctx, grad_output=grad_log_probs, grad_entropy=grad_entropy
+            ctx, ctx.saved_tensors, grad_log_probs, grad_entropy
         )
 
 
@@ -193,43 +208,51 @@ LOG_PROB.register_gradient(get_fast_apply(LogProbFunction), decompose_log_prob)
 
 def parse_log_prob(
     logits: Tensor,
-    index: Tensor,
+    index: Tensor | None,
     dim: int,
     temperature: PerRow,
     softcap: float | None,
-    ignore_index: int,
-    return_entropy: bool,
+    ignore_index: int = -100,
+    return_entropy: bool = True,
+    row_mask: PerRowInt | None = None,
 ) -> LogProbParams:
-    check_tensor("index", index)
-    temperature, temperature_tensor = split_temperature(temperature, logits)
-    dim, ignore_index = to_int("dim", dim), to_int("ignore_index", ignore_index)
-    return_entropy, softcap = to_bool("return_entropy", return_entropy), parse_softcap(softcap)
-    row_mask = threshold = tie_end_index = None
+    """A default skips its check, which saves time."""
+    temperature_tensor = threshold = tie_end_index = None
+    if type(temperature) is not float or temperature != 1.0:
+        temperature, temperature_tensor = split_temperature(temperature, logits)
+    if type(ignore_index) is not int or ignore_index != -100:
+        ignore_index = to_int("ignore_index", ignore_index)
     return make_record(
         LogProbParams,
         (
             index,
             temperature_tensor,
-            row_mask,
+            None if row_mask is None else to_integer_tensor("row_mask", row_mask, logits),
             threshold,
             tie_end_index,
-            dim,
+            to_int("dim", dim),
             ignore_index,
-            return_entropy,
+            to_bool("return_entropy", return_entropy),
             temperature,
-            softcap,
+            0.0 if softcap is None else parse_softcap(softcap),
         ),
     )
 
 
-def _compute_log_prob(arguments: LogProbArguments, shard: VocabShard | None = None) -> Any:
+def flatten_index(logits: Tensor, index: Any, dim: int) -> Tensor:
+    """If the classes are last, any shape may follow the row shape. Make that one dimension."""
+    is_shaped = index.ndim > logits.ndim > 0 and dim in (-1, logits.ndim - 1)
+    return index.flatten(logits.ndim - 1) if is_shaped else index
+
+
+def compute_log_prob(arguments: LogProbArguments, shard: VocabShard | None = None) -> Any:
     """Return the log-probabilities, the entropy, or both, as `arguments` requests."""
     logits, params = arguments
-    index, last_dim = params.index, logits.dim() - 1
-    if index is not None and index.dim() > last_dim + 1 > 0 and params.dim in (-1, last_dim):
-        params = params._replace(index=index.flatten(last_dim))
+    index = params.index
+    if index is not None and index.ndim > logits.ndim:
+        params = params._replace(index=flatten_index(logits, index, params.dim))
     if shard is None:
-        log_probs, entropy, _ = LOG_PROB.dispatch((logits, *params))
+        log_probs, entropy, _ = LOG_PROB.dispatch((logits,) + params[:])
     else:
         log_probs, entropy, *_ = compute_shard_loss(logits, params.to_shard_params(), shard)
     if index is None:
@@ -238,7 +261,34 @@ def _compute_log_prob(arguments: LogProbArguments, shard: VocabShard | None = No
     return (log_probs, entropy) if params.return_entropy else log_probs
 
 
-_RULE = Rule(LOG_PROB.layout, _compute_log_prob, can_shard_classes=True)
+def compute_log_prob_of_support(logits: Tensor, params: LogProbParams, support: Support) -> Any:
+    """The same, from the logits of `support.classes` in their shape."""
+    index: Any = params.index
+    logits, positions = (
+        x.movedim(-1, params.dim) for x in (support.mask_logits(logits), support.index)
+    )
+    params = params._replace(index=positions, ignore_index=-1)
+    log_probs, entropy, _ = LOG_PROB.dispatch((logits,) + params[:])
+    log_probs = support.mask_log_probs(log_probs.movedim(params.dim, -1)).movedim(-1, params.dim)
+    log_probs = log_probs.reshape(index.shape)
+    return (log_probs, entropy) if params.return_entropy else log_probs
+
+
+def _compute_over_support(arguments: _SupportArguments) -> Any:
+    logits, classes, params = arguments
+    layout = RowLayout(logits, params.dim, "logits")
+    layout.check_per_row_floats(temperature=params.temperature_tensor)
+    index = flatten_index(logits, params.index, params.dim)
+    support = parse_support(layout, classes, index, params.ignore_index)
+    logits = torch.atleast_1d(logits).movedim(layout.dim, -1)
+    logits = logits if layout.class_count else logits.sum(-1, keepdim=True)
+    return compute_log_prob_of_support(
+        logits.gather(-1, support.classes.clamp_min(0)), params, support
+    )
+
+
+_RULE = Rule(LOG_PROB.layout, compute_log_prob, can_shard_classes=True)
+_SUPPORT_RULE = Rule(RecordLayout(_SupportArguments), _compute_over_support)
 
 
 class _Keywords(TypedDict, total=False):
@@ -246,6 +296,7 @@ class _Keywords(TypedDict, total=False):
     temperature: PerRow
     softcap: float | None
     ignore_index: int
+    support: Tensor | None
 
 
 @overload
@@ -270,6 +321,7 @@ def log_prob(
     softcap: float | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    support: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The log-softmax at `index`, without computing the rest of it.
 
@@ -280,6 +332,8 @@ def log_prob(
         dim, temperature, softcap: As for `cross_entropy`.
         ignore_index: Such an entry gives 0, and a row of only such entries has entropy 0.
         return_entropy: Also return each row's entropy, from the same pass.
+        support: Integer `[*row_shape, K]`: the only classes in each row's softmax. Negative entries
+            are padding, and a duplicate counts once. An index outside it gives `-inf`.
 
     Returns:
         The log-probabilities in the shape of `index`, and with `return_entropy` also the entropy in
@@ -288,10 +342,15 @@ def log_prob(
     >>> torchext.log_prob(torch.zeros(1, 4), torch.tensor([[2, -100]]), return_entropy=True)
     (tensor([[-1.3863,  0.0000]]), tensor([1.3863]))
     """
-    check_tensor("logits", logits)
+    if not type(logits) is Tensor is type(index):
+        check_tensor("logits", logits)
+        check_tensor("index", index)
     params = parse_log_prob(logits, index, dim, temperature, softcap, ignore_index, return_entropy)
+    if support is not None:
+        check_tensor("support", support)
+        return route(_SUPPORT_RULE, _SupportArguments(logits, support, params))
     arguments = make_record(LogProbArguments, (logits, params))
-    return _compute_log_prob(arguments) if type(logits) is Tensor else route(_RULE, arguments)
+    return compute_log_prob(arguments) if type(logits) is Tensor else route(_RULE, arguments)
 
 
 @make_overridable
@@ -317,14 +376,6 @@ def entropy(
     tensor([0.6931])
     """
     check_tensor("logits", logits)
-    temperature, temperature_tensor = split_temperature(temperature, logits)
-    params = LogProbParams(
-        temperature_tensor=temperature_tensor,
-        row_mask=to_integer_tensor("row_mask", row_mask, logits),
-        dim=to_int("dim", dim),
-        return_entropy=True,
-        temperature=temperature,
-        softcap=parse_softcap(softcap),
-    )
+    params = parse_log_prob(logits, None, dim, temperature, softcap, row_mask=row_mask)
     arguments = make_record(LogProbArguments, (logits, params))
-    return _compute_log_prob(arguments) if type(logits) is Tensor else route(_RULE, arguments)
+    return compute_log_prob(arguments) if type(logits) is Tensor else route(_RULE, arguments)

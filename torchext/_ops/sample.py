@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchext._operator import Operator
 from torchext._ops.cap_and_mask import cap_and_mask, check_bitmask
-from torchext._ops.log_prob import LOG_PROB, LogProbArguments, LogProbParams
+from torchext._ops.log_prob import LOG_PROB, LogProbParams
 from torchext._ops.softmax import SOFTMAX_OPERATOR, SoftmaxArguments
 from torchext._records import Broadcast, Key, LogitShaped, SymInt, make_record
 from torchext._routing import Rule, make_overridable, route
@@ -42,6 +42,7 @@ class _SampleArguments(NamedTuple):
     sample_count: SymInt | None = None  # None gives one sample a row, without a dimension for it.
     dtype: torch.dtype | None = None
     return_threshold: bool = False
+    return_support: bool = False  # It requires `return_threshold`.
     softcap: float = 0.0
     invalid_index: SymInt | None = None
     params: SamplingParams = SamplingParams()
@@ -51,6 +52,7 @@ class _Outputs(NamedTuple):
     samples: Tensor
     threshold: Tensor | None = None  # With these two, softmax and log_prob apply the filters.
     tie_end_index: Tensor | None = None
+    support: Tensor | None = None
 
 
 def _infer_outputs(arguments: _SampleArguments) -> _Outputs:
@@ -61,7 +63,10 @@ def _infer_outputs(arguments: _SampleArguments) -> _Outputs:
     if not arguments.return_threshold:
         return _Outputs(samples)
     threshold = layout.allocate_per_row(get_compute_dtype(arguments.logits))
-    return _Outputs(samples, threshold, layout.allocate_per_row(torch.int64))
+    tie_end_index, support = layout.allocate_per_row(torch.int64), None
+    if arguments.return_support:
+        support = tie_end_index.new_empty([*layout.row_shape, arguments.params.top_k])
+    return _Outputs(samples, threshold, tie_end_index, support)
 
 
 _SAMPLE = Operator("sample", _SampleArguments, _Outputs, _infer_outputs)
@@ -70,9 +75,12 @@ _SAMPLE.register_batching_rule()
 
 def _sample_capped_logits(arguments: _SampleArguments) -> tuple[Tensor, _Outputs]:
     """Also return the logits after `softcap` and `bitmask`, for another operator to read."""
-    logits = cap_and_mask(arguments.logits, arguments.bitmask, arguments.softcap)
-    # The sampler still gets the bitmask, so that its samples are those of a call without the copy.
-    return logits, _SAMPLE(arguments._replace(logits=logits, softcap=0.0))
+    if arguments.bitmask is not None or arguments.softcap:
+        logits = cap_and_mask(arguments.logits, arguments.bitmask, arguments.softcap)
+        # With the bitmask, the samples are still those of a call without the copy.
+        arguments = arguments._replace(logits=logits, softcap=0.0)
+    outputs = _SAMPLE.dispatch(_SAMPLE.layout.flatten(arguments))
+    return arguments.logits, make_record(_Outputs, outputs)
 
 
 def _replace_zero_temperature(params: SamplingParams) -> tuple[float, Tensor | None]:
@@ -81,39 +89,48 @@ def _replace_zero_temperature(params: SamplingParams) -> tuple[float, Tensor | N
     return params.temperature or 1.0, None if tensor is None else tensor.masked_fill(tensor == 0, 1)
 
 
-def _compute_samples(
-    arguments: _SampleArguments, sample_shape: tuple[int, ...], log_prob_of: LogProbOf | None
+def _compute_log_probs(
+    arguments: _SampleArguments, logits: Tensor, outputs: _Outputs, log_prob_of: LogProbOf
 ) -> Any:
-    if log_prob_of is None:
-        samples, _, _ = _SAMPLE.dispatch(_SAMPLE.layout.flatten(arguments))
-    else:
-        logits, (samples, threshold, tie_end_index) = _sample_capped_logits(arguments)
-    is_shaped = arguments.sample_count is None or len(sample_shape) == 1
-    shaped_samples = (
-        samples if is_shaped else samples.view(arguments.logits.shape[:-1] + sample_shape)
-    )
-    if log_prob_of is None:
-        return shaped_samples
     temperature, temperature_tensor = (
         (1.0, None) if log_prob_of == "raw" else _replace_zero_temperature(arguments.params)
     )
+    samples, is_filtered = outputs.samples, log_prob_of == "filtered"
     if arguments.invalid_index is not None:  # Every class of an invalid row gives NaN.
         samples = samples.long().clamp(0, logits.shape[-1] - 1)
     params = LogProbParams(
         samples,
         temperature_tensor,
-        threshold=threshold,
-        tie_end_index=tie_end_index,
+        threshold=outputs.threshold if is_filtered else None,
+        tie_end_index=outputs.tie_end_index if is_filtered else None,
         temperature=temperature,
     )
-    log_probs: Any = LOG_PROB(LogProbArguments(logits, params)).log_probs
-    return shaped_samples, log_probs.view(shaped_samples.shape)
+    log_probs, _, _ = LOG_PROB.dispatch((logits,) + params[:])
+    return log_probs
+
+
+def _compute_samples(
+    arguments: _SampleArguments, sample_shape: tuple[int, ...], log_prob_of: LogProbOf | None
+) -> Any:
+    results: tuple[Tensor, ...]
+    if log_prob_of is None:
+        samples, _, _, support = _SAMPLE.dispatch(_SAMPLE.layout.flatten(arguments))
+        results = (samples,)
+    else:
+        logits, outputs = _sample_capped_logits(arguments)
+        results = outputs.samples, _compute_log_probs(arguments, logits, outputs, log_prob_of)
+        support = outputs.support
+    if len(sample_shape) > 1:
+        results = tuple([x.view(arguments.logits.shape[:-1] + sample_shape) for x in results])
+    if support is not None:
+        return *results, support
+    return results[0] if log_prob_of is None else results
 
 
 def _compute_filtered_softmax(arguments: _SampleArguments) -> Tensor:
     logits, outputs = _sample_capped_logits(arguments)
     temperature, temperature_tensor = _replace_zero_temperature(arguments.params)
-    return SOFTMAX_OPERATOR(
+    return SOFTMAX_OPERATOR.dispatch(
         SoftmaxArguments(
             logits,
             temperature_tensor,
@@ -150,6 +167,7 @@ def sample(
     num_samples: SampleShape = ...,
     *,
     return_log_prob: Literal[False] = ...,
+    return_support: Literal[False] = ...,
     **keywords: Unpack[_Keywords],
 ) -> Tensor: ...
 @overload
@@ -158,8 +176,18 @@ def sample(
     num_samples: SampleShape = ...,
     *,
     return_log_prob: Literal[True],
+    return_support: Literal[False] = ...,
     **keywords: Unpack[_Keywords],
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def sample(
+    logits: Tensor,
+    num_samples: SampleShape = ...,
+    *,
+    return_log_prob: bool = ...,
+    return_support: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[Tensor, ...]: ...
 @make_overridable
 def sample(
     logits: Tensor,
@@ -178,7 +206,8 @@ def sample(
     generator: torch.Generator | None = None,
     return_log_prob: bool = False,
     log_prob_of: LogProbOf = "filtered",
-) -> Tensor | tuple[Tensor, Tensor]:
+    return_support: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
     """Sample with replacement from `filtered_softmax(logits, ...)`, without computing it.
 
     Args:
@@ -195,31 +224,42 @@ def sample(
         return_log_prob: Also return each sample's differentiable log-probability.
         log_prob_of: "filtered" is the sampled distribution. "tempered" omits the filters,
             and "raw" the temperature too. All three include `softcap` and `bitmask`.
+        return_support: Also return the classes that passed every filter, for `log_prob`'s
+            `support`. It needs an integer `top_k` above 0.
 
     Returns:
         Class indices of shape `[*row_shape, *num_samples]`, in `dtype`. With `return_log_prob`,
-        also their log-probabilities, which are float32, or float64 for float64 logits.
+        also their log-probabilities, which are float32, or float64 for float64 logits. With
+        `return_support`, last also int64 `[*row_shape, top_k]`: most likely first, and then -1.
 
     >>> logits = torch.tensor([[1.0, 5.0, 2.0], [9.0, 0.0, 0.0]])
     >>> torchext.sample(logits, temperature=torch.tensor([0.0, 0.8]), top_p=0.9)
     tensor([1, 0])
     """
-    check_tensor("logits", logits)
+    if type(logits) is not Tensor:
+        check_tensor("logits", logits)
     params = parse_sampling_params(logits, temperature, top_k, top_p, min_p, seed, offset)
     if not isinstance(log_prob_of, str) or log_prob_of not in ("filtered", "tempered", "raw"):
         raise ValueError(
             f"log_prob_of must be 'filtered', 'tempered' or 'raw', got {log_prob_of!r}"
         )
-    return_log_prob = to_bool("return_log_prob", return_log_prob)
+    return_log_prob = return_log_prob is not False and to_bool("return_log_prob", return_log_prob)
+    return_support = return_support is not False and to_bool("return_support", return_support)
+    if return_support and params.top_k <= 0:
+        found = "a tensor" if isinstance(top_k, Tensor) else top_k
+        raise ValueError(f"return_support needs an integer top_k above 0, got {found}")
     is_single_sample = type(num_samples) is tuple and not num_samples
     sample_shape, sample_count = ((), None) if is_single_sample else parse_sample_shape(num_samples)
-    sample_dtype, softcap = to_sample_dtype(dtype), parse_softcap(softcap)
+    sample_dtype, softcap = (
+        to_sample_dtype(dtype),
+        0.0 if softcap is None else parse_softcap(softcap),
+    )
     if invalid_index is not None:
         invalid_index = parse_invalid_index(invalid_index, sample_dtype)
     if bitmask is not None:
         check_tensor("bitmask", bitmask)
     key = make_key(logits, generator) if params.needs_key() else None
-    return_threshold = return_log_prob and log_prob_of == "filtered"
+    return_threshold = return_support or (return_log_prob and log_prob_of == "filtered")
     arguments = make_record(
         _SampleArguments,
         (
@@ -229,6 +269,7 @@ def sample(
             sample_count,
             sample_dtype,
             return_threshold,
+            return_support,
             softcap,
             invalid_index,
             params,
@@ -286,4 +327,6 @@ def filtered_softmax(
         softcap=parse_softcap(softcap),
         params=parse_sampling_params(logits, temperature, top_k, top_p, min_p),
     )
+    if type(logits) is Tensor:
+        return _compute_filtered_softmax(arguments)
     return route(_FILTERED_SOFTMAX_RULE, arguments)

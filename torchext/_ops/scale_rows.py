@@ -35,5 +35,6 @@ def scale_gradient(
 
 
 def decompose_scale_gradient(gradient: Tensor, scale: Tensor) -> Tensor:
-    """The same for a scalar, in operators that a compiler can fuse and `vmap` can batch."""
+    """The same, in operators that a compiler can fuse and `vmap` can batch."""
+    scale = scale.unsqueeze(-1)
     return torch.where((gradient == 0) | (scale == 0), 0, gradient * scale)

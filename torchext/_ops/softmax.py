@@ -27,7 +27,7 @@ from torchext._operator import Operator
 from torchext._ops.reduce_targets import get_checked_input
 from torchext._records import Broadcast, LogitShaped, PerRowTensor, make_record
 from torchext._routing import Rule, make_overridable, route
-from torchext._row_layout import RowLayout, check_floating
+from torchext._row_layout import RowLayout, check_floating, reduce_grad_temperature
 from torchext._torch_compat import get_fast_apply
 from torchext._validation import (
     PerRow,
@@ -203,25 +203,28 @@ def _decompose_backward(
     )
 
 
-_BACKWARD_CALL = BackwardCall(SOFTMAX_OPERATOR, _BACKWARD, saved_name="output")
+_BACKWARD_CALL = BackwardCall(
+    SOFTMAX_OPERATOR, _BACKWARD, ("grad_output", "input_dtype", "bias_dtype"), saved_name="output"
+)
+_LAYOUT = SOFTMAX_OPERATOR.layout
 
 
 class SoftmaxFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *values: Any) -> Tensor:
-        arguments, layout = SoftmaxArguments._make(values), SOFTMAX_OPERATOR.layout
-        output, input, bias = (
-            SOFTMAX_OPERATOR.call_flat_kernel(values),
-            arguments.input,
-            arguments.bias,
-        )
-        ctx.input_dtype = input.dtype
-        if bias is not None:
+        output = SOFTMAX_OPERATOR.call_flat_kernel(values)
+        arguments = make_record(SoftmaxArguments, values)
+        needs_grad = make_record(SoftmaxArguments, ctx.needs_input_grad)
+        input, bias, bias_dtype = arguments.input, arguments.bias, None
+        if bias is not None and needs_grad.bias:
             # A sum over broadcast dimensions is rounded once, after the last term.
-            ctx.bias_dtype = bias.dtype if bias.shape == input.shape else get_compute_dtype(output)
-        if not (arguments.softcap or ctx.needs_input_grad[layout.indices["temperature_tensor"]]):
-            values = layout.replace(values, input=None, bias=None)  # The output is enough.
-        save_arguments(ctx, layout, values, output)
+            bias_dtype = bias.dtype if bias.shape == input.shape else get_compute_dtype(output)
+        ctx.gradient_dtypes = input.dtype if needs_grad.input else None, bias_dtype
+        ctx.needs_grad_temperature = needs_grad.temperature_tensor
+        if not (arguments.softcap or needs_grad.temperature_tensor):  # The output is enough.
+            values = (None,) + values[1:]
+            values = values if bias is None else _LAYOUT.replace(values, bias=None)
+        save_arguments(ctx, _LAYOUT, values, output)
         return output
 
     @staticmethod
@@ -230,27 +233,19 @@ class SoftmaxFunction(torch.autograd.Function):
             arguments, output = load_arguments(ctx)
             if arguments.input is not None:
                 return compute_vjp(ctx, _decompose_softmax, [grad_output], arguments)
-            gradients = _decompose_backward(arguments, output, grad_output)._asdict()
-            return arrange_gradients(ctx, gradients)
-        needs_grad, saved, gradients = (
-            SoftmaxArguments._make(ctx.needs_input_grad),
-            ctx.saved_tensors,
-            {},
-        )
-        if needs_grad.input or needs_grad.bias:
-            keywords = {
-                "grad_output": grad_output,
-                "input_dtype": ctx.input_dtype if needs_grad.input else None,
-                "bias_dtype": ctx.bias_dtype if needs_grad.bias else None,
-            }
-            gradients["input"], gradients["bias"] = _BACKWARD_CALL.run(ctx, saved, keywords)
-        if not needs_grad.temperature_tensor:
-            return arrange_gradients(ctx, gradients)
+            return arrange_gradients(
+                ctx, _decompose_backward(arguments, output, grad_output)._asdict()
+            )
+        saved, dtypes = ctx.saved_tensors, ctx.gradient_dtypes
+        gradients: Gradients = (None,) * len(_LAYOUT.fields)
+        if dtypes != (None, None):
+            gradients = _BACKWARD_CALL.compute_gradients(ctx, saved, grad_output, *dtypes)
+        if not ctx.needs_grad_temperature:
+            return gradients
         arguments, _ = load_arguments(ctx, saved)
-        gradients["temperature_tensor"] = _GRAD_TEMPERATURE.call_kernel(
-            _GradTemperatureArguments(grad_output, arguments)
-        )
-        return arrange_gradients(ctx, gradients, arguments.temperature_tensor, arguments.dim)
+        per_row = _GRAD_TEMPERATURE.call_kernel(_GradTemperatureArguments(grad_output, arguments))
+        gradient = reduce_grad_temperature(per_row, arguments.temperature_tensor, arguments.dim)
+        return _LAYOUT.replace(gradients, temperature_tensor=gradient)
 
 
 SOFTMAX_OPERATOR.register_gradient(get_fast_apply(SoftmaxFunction), _decompose_softmax)

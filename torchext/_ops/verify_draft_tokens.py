@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchext._operator import Operator
-from torchext._records import Key, LogitShaped, RowShaped
+from torchext._ops.cap_and_mask import cap_and_mask
+from torchext._records import Broadcast, Key, LogitShaped, RecordLayout, RowShaped, SymInt
 from torchext._routing import Rule, make_overridable, route
 from torchext._row_layout import RowLayout, check_floating
 from torchext._sampling import (
@@ -16,7 +17,7 @@ from torchext._sampling import (
     make_key,
     parse_sampling_params,
 )
-from torchext._validation import PerRow, PerRowInt, check_tensor
+from torchext._validation import PerRow, PerRowInt, check_tensor, parse_softcap, to_int
 
 
 class _VerifyArguments(NamedTuple):
@@ -24,7 +25,14 @@ class _VerifyArguments(NamedTuple):
     key: Key | None
     draft_tokens: RowShaped
     draft_probs: RowShaped | None
+    invalid_index: SymInt | None
     params: SamplingParams  # Its rows are the requests.
+
+
+class _MaskedArguments(NamedTuple):
+    unmasked: _VerifyArguments
+    bitmask: Broadcast | None
+    softcap: float
 
 
 class _Outputs(NamedTuple):
@@ -68,7 +76,7 @@ def _infer_outputs(arguments: _VerifyArguments) -> _Outputs:
 
 def _verify_batch(arguments: _VerifyArguments) -> _Outputs:
     """The requests of all examples form one dimension."""
-    logits, key, draft_tokens, draft_probs, params = arguments
+    logits, key, draft_tokens, draft_probs, invalid_index, params = arguments
     request_shape = logits.shape[:2]
 
     def flatten_option(x: Any) -> Any:
@@ -80,6 +88,7 @@ def _verify_batch(arguments: _VerifyArguments) -> _Outputs:
         key,
         draft_tokens.flatten(0, 1),
         None if draft_probs is None else draft_probs.flatten(0, 1),
+        invalid_index,
         SamplingParams(*map(flatten_option, params)),
     )
     return _Outputs(*(x.unflatten(0, request_shape) for x in _VERIFY(flat_arguments)))
@@ -87,7 +96,18 @@ def _verify_batch(arguments: _VerifyArguments) -> _Outputs:
 
 _VERIFY = Operator("verify_draft_tokens", _VerifyArguments, _Outputs, _infer_outputs)
 _VERIFY.register_batching_rule(_verify_batch)
-_RULE = Rule(_VERIFY.layout, lambda arguments: tuple(_VERIFY(arguments)), row_rank=1)
+
+
+def _verify_masked(arguments: _MaskedArguments) -> tuple[Tensor, ...]:
+    unmasked, bitmask, softcap = arguments
+    if bitmask is not None or softcap:
+        _check_draft(unmasked.target_logits, unmasked.draft_tokens, unmasked.draft_probs)
+        logits = cap_and_mask(unmasked.target_logits.detach(), bitmask, softcap)
+        unmasked = unmasked._replace(target_logits=logits)
+    return tuple(_VERIFY(unmasked))
+
+
+_RULE = Rule(RecordLayout(_MaskedArguments), _verify_masked, row_rank=1)
 
 
 @make_overridable
@@ -100,6 +120,9 @@ def verify_draft_tokens(
     top_k: PerRowInt | None = None,
     top_p: PerRow | None = None,
     min_p: PerRow | None = None,
+    softcap: float | None = None,
+    bitmask: Tensor | None = None,
+    invalid_index: int | None = None,
     seed: PerRowInt | None = None,
     offset: PerRowInt | None = None,
     generator: torch.Generator | None = None,
@@ -116,6 +139,10 @@ def verify_draft_tokens(
             None suits any draft, and accepts as many tokens as possible of a deterministic one.
         temperature, top_k, top_p, min_p, seed, offset, generator: As for `sample`, with one value
             for each request. The random numbers are independent of those of `sample`.
+        softcap: As for `sample`.
+        bitmask: As for `sample`, with a row for each position: `[rows, K + 1, words]`.
+        invalid_index: The token of a request that reaches a position that cannot be sampled, after
+            which it has -1. With None, such a position is an error.
 
     Returns:
         `tokens`, int64 `[rows, K + 1]`: the accepted prefix, one more token, and then -1.
@@ -130,5 +157,13 @@ def verify_draft_tokens(
     if draft_probs is not None:
         check_tensor("draft_probs", draft_probs)
     params = parse_sampling_params(target_logits, temperature, top_k, top_p, min_p, seed, offset)
+    softcap = parse_softcap(softcap)
+    if bitmask is not None:
+        check_tensor("bitmask", bitmask)
+    if invalid_index is not None:
+        invalid_index = to_int("invalid_index", invalid_index)
     key = make_key(target_logits, generator) if params.needs_key() else None
-    return route(_RULE, _VerifyArguments(target_logits, key, draft_tokens, draft_probs, params))
+    arguments = _VerifyArguments(
+        target_logits, key, draft_tokens, draft_probs, invalid_index, params
+    )
+    return route(_RULE, _MaskedArguments(arguments, bitmask, softcap))

@@ -123,6 +123,16 @@ def check_tensors(input: Tensor, params: ShardParams) -> RowLayout:
     return layout
 
 
+class _MergedOutputs(NamedTuple):
+    """These are the fields of `RowOutputs` that the merging kernel has."""
+
+    values: Tensor | None
+    entropy: Tensor | None
+    argmax: Tensor | None
+    logsumexp: Tensor | None
+    saved_statistics: Tensor | None
+
+
 def allocate_merged_outputs(layout: RowLayout, params: ShardParams) -> RowOutputs:
     dtype, values = params.get_compute_dtype(layout.input), None
     loss, saved_statistics = layout.allocate_loss(params.reduction, STATISTIC_COUNT, dtype)
@@ -133,7 +143,7 @@ def allocate_merged_outputs(layout: RowLayout, params: ShardParams) -> RowOutput
     entropy, argmax, logsumexp = (
         layout.allocate_per_row(dtype) if params.return_statistics else None for _ in range(3)
     )
-    return RowOutputs(values, entropy, argmax, logsumexp, saved_statistics)
+    return RowOutputs(values, entropy, argmax, logsumexp, saved_statistics=saved_statistics)
 
 
 def _infer_state(arguments: _ReduceArguments) -> _ShardState:
@@ -143,9 +153,10 @@ def _infer_state(arguments: _ReduceArguments) -> _ShardState:
     return _ShardState(fields, None if labels is None else fields.new_empty(labels.shape))
 
 
-def _infer_merged_outputs(arguments: _MergeArguments) -> RowOutputs:
+def _infer_merged_outputs(arguments: _MergeArguments) -> _MergedOutputs:
     params = arguments.params.loss
-    return allocate_merged_outputs(RowLayout(arguments.row_max, params.dim), params)
+    outputs = allocate_merged_outputs(RowLayout(arguments.row_max, params.dim), params)
+    return _MergedOutputs(*(getattr(outputs, name) for name in _MergedOutputs._fields))
 
 
 def _infer_gradients(arguments: _BackwardArguments) -> ShardGradients:
@@ -155,7 +166,7 @@ def _infer_gradients(arguments: _BackwardArguments) -> ShardGradients:
 
 
 _REDUCE = Operator("vocab_parallel_reduce", _ReduceArguments, _ShardState, _infer_state)
-_MERGE = Operator("vocab_parallel_merge", _MergeArguments, RowOutputs, _infer_merged_outputs)
+_MERGE = Operator("vocab_parallel_merge", _MergeArguments, _MergedOutputs, _infer_merged_outputs)
 _BACKWARD = Operator(
     "vocab_parallel_backward",
     _BackwardArguments,
@@ -205,7 +216,7 @@ class ShardKernels:
             else None,
             params=self._make_kernel_params(params),
         )
-        return _MERGE.call_kernel(arguments)
+        return RowOutputs(**_MERGE.call_kernel(arguments)._asdict())
 
     def compute_outputs(self) -> RowOutputs:
         layout, params, failure = self._layout, self._params, None

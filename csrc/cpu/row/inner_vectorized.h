@@ -32,7 +32,7 @@ class InnerVectorized {
   static constexpr int kExpIndex = Op::kCachesExp ? Operands::get_first_output_index() : 0;
 
  public:
-  static constexpr int kMaxTileClassCount = kTileSize / kGroupSize;
+  static constexpr int kTileClassCount = kTileSize / kGroupSize;
   static constexpr int kMaxVectorCount = kWideVectorCount;
   static constexpr size_t kTileBufferBytes = Operands::kCount * kTileCapacity * sizeof(ComputeType);
 
@@ -277,14 +277,11 @@ class InnerVectorized {
 
     template <class Ref>
     TORCHEXT_INLINE void add_at_labels(const Ref&, const TensorRef& amounts, const Wide& factor,
-                                       const SortedLabels& sorted_labels) {
+                                       const SortedLabels&) {
       for (int row = 0; row < row_count_; ++row) {
-        const auto add = [values = values_[kOperandIndex<Op, Ref>].get_row(row),
-                          row_factor = factor.parts[row].v[0]](int index, ComputeType amount) {
-          values[index] += multiply_or_zero(amount, row_factor);
-        };
-        schedule_.batch_.for_each_label_in_tile(row_ + row, first_class_, size_, sorted_labels,
-                                                amounts, add);
+        schedule_.batch_.add_at_labels(row_ + row, first_class_, size_, amounts,
+                                       factor.parts[row].v[0],
+                                       values_[kOperandIndex<Op, Ref>].get_row(row), 1);
       }
     }
 

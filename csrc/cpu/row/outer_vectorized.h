@@ -18,6 +18,7 @@ class OuterVectorized {
   static constexpr int kLaneCount = Vector::kLaneCount;
 
  public:
+  static constexpr int kTileClassCount = kStagedClassCount;
   static constexpr int kMaxVectorCount = kBatchVectorCount<ComputeType>;
   static constexpr size_t kTileBufferBytes = Operands::kCount * kStagedClassCount * sizeof(Vector);
 
@@ -227,7 +228,7 @@ class OuterVectorized {
 
     template <class Ref>
     TORCHEXT_INLINE void add_at_labels(const Ref& output, const TensorRef& amounts,
-                                       const Vector& factor, const SortedLabels& sorted_labels) {
+                                       const Vector& factor, const SortedLabels&) {
       if (schedule_.batch_.get_params().label_count == 1) {
         const typename RowBatch<ComputeType>::template Accessor<Vector> accessor(schedule_.batch_,
                                                                                  row_);
@@ -235,12 +236,10 @@ class OuterVectorized {
       }
       alignas(Vector) ComputeType factors[kLaneCount];
       factor.store(factors);
+      const Values values = values_[kOperandIndex<Op, Ref>];
       for (int i = 0; i < row_count_; ++i) {
-        const auto add = [&](int index, ComputeType amount) {
-          values_[kOperandIndex<Op, Ref>].at(index)[i] += multiply_or_zero(amount, factors[i]);
-        };
-        schedule_.batch_.for_each_label_in_tile(row_ + i, first_class_, size_, sorted_labels,
-                                                amounts, add);
+        schedule_.batch_.add_at_labels(row_ + i, first_class_, size_, amounts, factors[i],
+                                       values.data + i, values.class_stride);
       }
     }
 

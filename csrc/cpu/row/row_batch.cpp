@@ -1,6 +1,7 @@
 #include "cpu/row/row_batch.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/simd/vec_load_store.h"
 #include "cpu/workspace.h"
@@ -9,11 +10,12 @@ namespace torchext {
 
 template <class ComputeType>
 RowBatch<ComputeType>::RowBatch(const RowParams& params, RowCoordinates first, int count,
-                                int lane_count)
+                                int lane_count, const LabelBuckets& buckets)
     : params_(params),
       first_(first),
       size_(count),
-      has_uniform_temperature_(params.temperature.row_strides[0] == 0) {
+      has_uniform_temperature_(params.temperature.row_strides[0] == 0),
+      buckets_(buckets) {
   const int padded_count = (count + lane_count - 1) & -lane_count;
   temperatures_[0] = params.read_temperature(first);
   if (!has_uniform_temperature_) read_temperatures(padded_count);
@@ -72,26 +74,104 @@ void RowBatch<ComputeType>::read_labels(int first, int count, int64_t k, int64_t
     labels[row] = params_.read_label(get_coordinates(first + row), k);
 }
 
-// RowParams::read_label for dense int64 labels and dense byte masks, in loops that vectorize.
+template <class ComputeType>
+void RowBatch<ComputeType>::read_row_labels(int row, int64_t k, int64_t count, int64_t* labels,
+                                            int64_t padded_count) const {
+  std::fill(labels + count, labels + padded_count, kNoLabel);
+  const TensorRef &source = params_.labels, &mask = params_.row_mask;
+  const int64_t offset = get_offset(source, row) + k * source.class_stride;
+  if (source.dtype == Dtype::kInt64 && mask.load_bits(get_offset(mask, row)) &&
+      read_int64_labels(offset, source.class_stride, count, labels))
+    return;
+  for (int64_t i = 0; i < count; ++i) labels[i] = params_.read_label(get_coordinates(row), k + i);
+}
+
+// Returns whether all are valid. It reports no error.
+template <class ComputeType>
+bool RowBatch<ComputeType>::read_int64_labels(int64_t offset, int64_t stride, int64_t count,
+                                              int64_t* labels) const {
+  const int64_t* stored = params_.labels.get_pointer<int64_t>(offset);
+  const int64_t ignore_index = params_.ignore_index, vocab_size = params_.vocab_size;
+  int64_t has_invalid_label = 0;
+  for (int64_t i = 0; stride == 1 && i < count; i += 8)
+    prefetch(stored + i, kPerRowPrefetchDistanceBytes);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t label = stored[i * stride];
+    has_invalid_label |= (label != ignore_index) & ((label < 0) | (label >= vocab_size));
+    labels[i] = label == ignore_index ? kNoLabel : label;
+  }
+  return !has_invalid_label;
+}
+
+// A counting sort, which keeps equal labels in order.
+template <class ComputeType>
+void RowBatch<ComputeType>::fill_buckets() const {
+  const auto [tile_shift, tile_count, labels, all_bounds, all_entries] = buckets_;
+  const int64_t label_count = params_.label_count, vocab_start = params_.vocab_start;
+  const uint64_t class_count = params_.class_count, last_tile = tile_count - 1;
+  for (int row = 0; row < size_; ++row) {
+    read_row_labels(row, 0, label_count, labels, label_count);
+    // bounds[tile + 1] is first the tile's beginning, and then advances to its end.
+    int64_t* bounds = all_bounds + row * (tile_count + 2);
+    std::fill_n(bounds, tile_count + 2, 0);
+    uint64_t* entries = all_entries + row * label_count;
+    int64_t count = 0;
+    for (int64_t k = 0; k < label_count; ++k) {
+      const uint64_t index = labels[k] - vocab_start;
+      if (index >= class_count) continue;
+      if (last_tile == 0) {
+        entries[count++] = k << LabelBuckets::kOffsetBitCount | index;
+      } else {
+        ++bounds[std::min(index >> tile_shift, last_tile) + 2];
+      }
+    }
+    bounds[1] = count;
+    if (last_tile == 0) continue;
+    std::partial_sum(bounds, bounds + tile_count + 1, bounds);
+    for (int64_t k = 0; k < label_count; ++k) {
+      const uint64_t index = labels[k] - vocab_start,
+                     tile = std::min(index >> tile_shift, last_tile);
+      if (index >= class_count) continue;
+      entries[bounds[tile + 1]++] =
+          k << LabelBuckets::kOffsetBitCount | (index - (tile << tile_shift));
+    }
+  }
+}
+
+template <class ComputeType>
+void RowBatch<ComputeType>::add_at_labels(int row, int64_t first_class, int size,
+                                          const TensorRef& amounts, ComputeType factor,
+                                          ComputeType* values, int64_t stride) const {
+  const uint64_t only_entry = get_label_class_index(row) - first_class;
+  const uint64_t *begin = &only_entry, *end = begin + (only_entry < uint64_t(size));
+  if (buckets_.tile_count > 0) {
+    const int64_t* bounds =
+        buckets_.bounds + row * (buckets_.tile_count + 2) + (first_class >> buckets_.tile_shift);
+    const uint64_t* entries = buckets_.entries + row * params_.label_count;
+    begin = entries + bounds[0], end = entries + bounds[1];
+  }
+  if (begin == end) return;
+  dispatch_floating_dtype(amounts.dtype, [&]<class StorageType>(StorageType) {
+    const StorageType* stored = amounts.get_pointer<StorageType>(get_offset(amounts, row));
+    for (; begin < end; ++begin) {
+      const int64_t k = *begin >> LabelBuckets::kOffsetBitCount;
+      values[uint16_t(*begin) * stride] +=
+          multiply_or_zero(convert<ComputeType>(stored[k * amounts.class_stride]), factor);
+    }
+  });
+}
+
+// RowParams::read_label for int64 labels and dense byte masks, in loops that vectorize.
 template <class ComputeType>
 bool RowBatch<ComputeType>::read_contiguous_labels(int first, int count, int64_t k,
                                                    int64_t* labels) const {
   const TensorRef &source = params_.labels, &mask = params_.row_mask;
-  if (source.is_present() && (source.dtype != Dtype::kInt64 || source.row_strides[0] != 1))
-    return false;
+  if (source.is_present() && source.dtype != Dtype::kInt64) return false;
   if (mask.is_present() && (get_element_size(mask.dtype) != 1 || mask.row_strides[0] != 1))
     return false;
-  int64_t has_invalid_label = 0;
   if (source.is_present()) {
-    const int64_t* stored =
-        source.get_pointer<int64_t>(get_offset(source, first) + k * source.class_stride);
-    const int64_t ignore_index = params_.ignore_index, vocab_size = params_.vocab_size;
-    for (int row = 0; row < count; row += 8) prefetch(stored + row, kPerRowPrefetchDistanceBytes);
-    for (int row = 0; row < count; ++row) {
-      const int64_t label = stored[row];
-      has_invalid_label |= (label != ignore_index) & ((label < 0) | (label >= vocab_size));
-      labels[row] = label == ignore_index ? kNoLabel : label;
-    }
+    const int64_t offset = get_offset(source, first) + k * source.class_stride;
+    if (!read_int64_labels(offset, source.row_strides[0], count, labels)) return false;
   } else {
     std::fill_n(labels, count, 0);
   }
@@ -99,7 +179,7 @@ bool RowBatch<ComputeType>::read_contiguous_labels(int first, int count, int64_t
     const uint8_t* __restrict is_unmasked = mask.get_pointer<uint8_t>(get_offset(mask, first));
     for (int row = 0; row < count; ++row) labels[row] = is_unmasked[row] ? labels[row] : kNoLabel;
   }
-  return !has_invalid_label;
+  return true;
 }
 
 template <class ComputeType>
@@ -165,10 +245,12 @@ template <class Vector>
 Vector RowBatch<ComputeType>::Accessor<Vector>::load_at_label(const TensorRef& operand) const {
   using Part = Vec<ComputeType>;
   const RowParams& params = batch_.params_;
-  const int64_t row_stride = operand.row_strides[0], class_stride = operand.class_stride;
+  const int64_t row_stride = row_lane_ < 0 ? operand.row_strides[0] : 0,
+                class_stride = operand.class_stride;
   // Every label of a full vector is then a class of the operand.
-  const bool is_in_range = k_ == 0 && batch_.is_all_valid_ && params.labels.is_present() &&
-                           params.vocab_start == 0 && params.vocab_size <= params.class_count;
+  const bool is_in_range = is_at_first_label() && batch_.is_all_valid_ &&
+                           params.labels.is_present() && params.vocab_start == 0 &&
+                           params.vocab_size <= params.class_count;
   alignas(Vector) ComputeType lanes[Vector::kLaneCount];
   dispatch_floating_dtype(operand.dtype, [&]<class StorageType>(StorageType) {
     const StorageType* rows = operand.get_pointer<StorageType>(batch_.get_offset(operand, first_));

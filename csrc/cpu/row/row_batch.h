@@ -2,11 +2,14 @@
 // that a logarithm or a division is computed once for a vector of rows.
 #pragma once
 
+#include <bit>
+
 #include "core/row_op.h"
 #include "core/sorted_labels.h"
 #include "cpu/row/staging.h"
 #include "cpu/simd/wide_vec.h"
 #include "cpu/tuning.h"
+#include "cpu/workspace.h"
 #include "math/common/compensated_sum.h"
 #include "math/common/loss_reduction.h"
 
@@ -22,11 +25,35 @@ bool aliases_input(const Op& op, const TensorRef& output) {
   return is_aliased;
 }
 
+// The labels of each row of a batch, in the order of their tiles, so that a tile reads only its
+// own.
+struct LabelBuckets {
+  static constexpr int kOffsetBitCount = 16;
+
+  LabelBuckets() = default;
+  LabelBuckets(BumpAllocator& allocator, int64_t row_count, int64_t label_count, int tile_size,
+               int64_t tile_count)
+      : tile_shift(std::countr_zero(unsigned(tile_size))),
+        tile_count(tile_count),
+        labels(allocator.allocate<int64_t>(label_count)),
+        bounds(allocator.allocate<int64_t>(row_count * (tile_count + 2))),
+        entries(allocator.allocate<uint64_t>(row_count * label_count)) {}
+
+  int tile_shift = 0;
+  int64_t tile_count = 0;     // It is 0 for a call without buckets.
+  int64_t* labels = nullptr;  // Of one row at a time.
+  int64_t* bounds =
+      nullptr;  // For each row, where each tile's entries begin, and the last ones end.
+  // An entry is the label's index in its row, and then the bits of its offset in its tile.
+  uint64_t* entries = nullptr;
+};
+
 template <class ComputeType>
 class RowBatch {
  public:
   // The labels and temperatures are read and checked here, once, and padded to whole vectors.
-  RowBatch(const RowParams& params, RowCoordinates first, int count, int lane_count);
+  RowBatch(const RowParams& params, RowCoordinates first, int count, int lane_count,
+           const LabelBuckets& buckets);
 
   const RowParams& get_params() const { return params_; }
   int get_size() const { return size_; }
@@ -65,25 +92,19 @@ class RowBatch {
     return Vector::load(lanes);
   }
 
-  // Calls add(index in the tile, amount) for each of the row's labels among those classes.
-  template <class Add>
-  void for_each_label_in_tile(int row, int64_t first_class, int size,
-                              const SortedLabels& sorted_labels, const TensorRef& amounts,
-                              Add add) const {
-    const RowCoordinates coordinates = get_coordinates(row);
-    sorted_labels.for_each_candidate(
-        params_, coordinates, first_class, first_class + size, [&](int64_t k) {
-          const int64_t label = k ? params_.read_label(coordinates, k) : labels_[row];
-          const uint64_t index = params_.get_local_class_index(label) - first_class;
-          if (index < uint64_t(size))
-            add(index, amounts.load_float<ComputeType>(amounts.get_offset(coordinates, k)));
-        });
-  }
+  // Call this before add_at_labels, if a row has several labels.
+  void fill_buckets() const;
+
+  // For each of the row's labels in the tile of `size` classes from first_class on, adds `factor`
+  // times its amount to values[stride * its offset in the tile].
+  void add_at_labels(int row, int64_t first_class, int size, const TensorRef& amounts,
+                     ComputeType factor, ComputeType* values, int64_t stride) const;
 
   // Prefetches the input at the next batch's labels.
   void prefetch_next_at_labels() const;
 
-  // A functor's accessor: up to one Vector of the batch's rows, at one of their labels.
+  // A functor's accessor: up to one Vector of the batch's rows at one of their labels, or of one
+  // row's labels.
   template <class Vector>
   class Accessor {
    public:
@@ -103,7 +124,7 @@ class RowBatch {
     }
 
     TORCHEXT_INLINE Vector is_valid_row() const {
-      if (k_ == 0)
+      if (is_at_first_label())
         return batch_.is_all_valid_ ? Vector(1) : Vector::load(batch_.is_valid_ + first_);
       alignas(Vector) ComputeType lanes[Vector::kLaneCount];
       convert_to_flags(labels_, Vector::kLaneCount, lanes);
@@ -127,34 +148,77 @@ class RowBatch {
 
     Vector load_at_label(const TensorRef& operand) const;
 
+    TORCHEXT_INLINE Vector align_row(const Vector& value) const {
+      if (row_lane_ < 0) return value;
+      alignas(Vector) ComputeType lanes[Vector::kLaneCount];
+      value.store(lanes);
+      return Vector(lanes[row_lane_]);
+    }
+
     template <class F>
     void for_each_label(F f) const {
-      int64_t labels[Vector::kLaneCount];
-      Accessor accessor = *this;
-      for (; accessor.k_ < batch_.params_.label_count; ++accessor.k_) {
-        if (accessor.k_ > 0) {
-          batch_.read_labels(first_, size_, accessor.k_, labels, Vector::kLaneCount);
-          accessor.labels_ = labels;
-        }
-        f(accessor);
-      }
+      for_each_label_vector(f, kDiscard);
     }
 
     template <class F>
     Vector sum_over_labels(F f) const {
       CompensatedSum<Vector> sum;
-      for_each_label([&](const Accessor& accessor) { sum.add(f(accessor)); });
-      return sum.get_total();
+      alignas(Vector) ComputeType row_sums[Vector::kLaneCount] = {};
+      for_each_label_vector([&](const Accessor& label) { sum.add(label.clear_padding(f(label))); },
+                            [&](int lane) {
+                              const auto lane_sums = combine_parts(sum.get_total(), kAdd);
+                              row_sums[lane] = horizontal_reduce(lane_sums, kAdd).v[0];
+                              sum = {};
+                            });
+      return batch_.vectorizes_labels() ? Vector::load(row_sums) : sum.get_total();
     }
 
    private:
+    // If a vector has one row's labels, finish_row(that row's lane) follows its last vector.
+    template <class F, class Finish>
+    TORCHEXT_INLINE void for_each_label_vector(F f, Finish finish_row) const {
+      const int64_t label_count = batch_.params_.label_count;
+      const bool is_vectorized = batch_.vectorizes_labels();
+      int64_t labels[Vector::kLaneCount];
+      for (int lane = 0; lane < (is_vectorized ? size_ : 1); ++lane) {
+        Accessor label = *this;
+        for (; label.k_ < label_count; label.k_ += is_vectorized ? Vector::kLaneCount : 1) {
+          if (is_vectorized) {
+            label.row_lane_ = lane, label.first_ = first_ + lane, label.labels_ = labels;
+            label.size_ = std::min<int64_t>(Vector::kLaneCount, label_count - label.k_);
+            batch_.read_row_labels(label.first_, label.k_, label.size_, labels, Vector::kLaneCount);
+          } else if (label.k_ > 0) {
+            batch_.read_labels(first_, size_, label.k_, labels, Vector::kLaneCount);
+            label.labels_ = labels;
+          }
+          f(label);
+        }
+        if (is_vectorized) finish_row(lane);
+      }
+    }
+
+    // A formula may give NaN in a lane past the row's last label.
+    TORCHEXT_INLINE Vector clear_padding(const Vector& value) const {
+      if (row_lane_ < 0 || size_ == Vector::kLaneCount) return value;
+      alignas(Vector) ComputeType lanes[2 * Vector::kLaneCount];
+      value.store(lanes);
+      Vector(0).store(lanes + size_);
+      return Vector::load(lanes);
+    }
+
+    bool is_at_first_label() const { return k_ == 0 && row_lane_ < 0; }
+
+    int64_t get_lane_stride(const TensorRef& operand) const {
+      return row_lane_ < 0 ? operand.row_strides[0] : operand.class_stride;
+    }
+
     StridedSpan get_span(const TensorRef& operand) const {
       return {batch_.get_offset(operand, first_) + k_ * operand.class_stride,
-              operand.row_strides[0], size_};
+              get_lane_stride(operand), size_};
     }
 
     bool is_one_vector(const TensorRef& operand) const {
-      return operand.dtype == kDtypeOf<ComputeType> && operand.row_strides[0] == 1 &&
+      return operand.dtype == kDtypeOf<ComputeType> && get_lane_stride(operand) == 1 &&
              size_ == Vector::kLaneCount;
     }
 
@@ -166,15 +230,25 @@ class RowBatch {
     const int64_t* labels_;
     Vec<ComputeType>* loss_sums_;
     int64_t k_ = 0;
+    int row_lane_ = -1;  // If the lanes are one row's labels, that row's lane in per-row values.
   };
 
  private:
   // 0 for kNoLabel, and otherwise 1.
   static void convert_to_flags(const int64_t* labels, int count, ComputeType* flags);
 
+  bool vectorizes_labels() const {
+    return params_.label_count >= kMinVectorizedLabelCount &&
+           params_.labels.class_stride <= kMaxInnerClassStride;
+  }
+
   void read_temperatures(int padded_count);
-  // Pads with kNoLabel.
+  // They read the k-th label of `count` rows, and `count` labels of one row from its k-th on. Both
+  // pad with kNoLabel.
   void read_labels(int first, int count, int64_t k, int64_t* labels, int padded_count) const;
+  void read_row_labels(int row, int64_t k, int64_t count, int64_t* labels,
+                       int64_t padded_count) const;
+  bool read_int64_labels(int64_t offset, int64_t stride, int64_t count, int64_t* labels) const;
   bool read_contiguous_labels(int first, int count, int64_t k, int64_t* labels) const;
   bool try_stored_labels();
 
@@ -183,6 +257,7 @@ class RowBatch {
   int size_;
   bool has_uniform_temperature_, is_all_valid_;
   const int64_t* labels_;
+  const LabelBuckets& buckets_;
   alignas(64) ComputeType temperatures_[kMaxBatchSize<ComputeType>];
   alignas(64) ComputeType is_valid_[kMaxBatchSize<ComputeType>];
   alignas(64) int64_t label_buffer_[kMaxBatchSize<ComputeType>];

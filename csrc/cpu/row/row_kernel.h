@@ -47,8 +47,7 @@ class RowKernel {
     parallel_for(batch_count, is_split_ ? 0 : batch_cost, [&](int64_t begin, int64_t end) {
       const FlushSubnormals flush;
       const WorkspaceScope workspace_scope;
-      auto workspace = make_workspace<Workspace>(
-          WorkspaceKind::kRow, max_vector_count_ * tile_count_, Schedule::get_cache_size(op_));
+      auto workspace = make_workspace<Workspace>(WorkspaceKind::kRow, *this);
       workspace.tile = get_tile_buffer();
       if constexpr (Vector::kLaneCount < WideVec<ComputeType>::kLaneCount)
         workspace.clear(max_vector_count_ * tile_count_);
@@ -56,8 +55,9 @@ class RowKernel {
       for (int64_t i = begin; i < end; ++i) {
         const int size = std::min(batch_size_, inner_row_count - first.at[0]);
         typename BatchedLoss<ComputeType>::Sums loss_sums{};
-        process_batch(RowBatch<ComputeType>(op_, first, size, Vector::kLaneCount), workspace,
-                      loss.is_enabled() ? loss_sums.at : nullptr);
+        process_batch(
+            RowBatch<ComputeType>(op_, first, size, Vector::kLaneCount, workspace.buckets),
+            workspace, loss.is_enabled() ? loss_sums.at : nullptr);
         if (loss.is_enabled()) loss.store_batch(i, loss_sums);
         order.advance(first);
       }
@@ -65,11 +65,21 @@ class RowKernel {
   }
 
  private:
+  static constexpr bool kAddsAtLabels = requires(Op op) { op.sorted_labels; };
+
   struct Workspace {
-    Workspace(BumpAllocator& allocator, int64_t state_count, int64_t cache_size)
-        : states(allocator.allocate<State>(state_count)),
-          map_sums(Op::kMapSumCount ? allocator.allocate<MapSums>(state_count) : nullptr),
-          cache(cache_size ? allocator.allocate<ComputeType>(cache_size) : nullptr) {}
+    Workspace(BumpAllocator& allocator, const RowKernel& kernel) {
+      const Op& op = kernel.op_;
+      const int64_t state_count = kernel.max_vector_count_ * kernel.tile_count_;
+      const int64_t cache_size = Schedule::get_cache_size(op);
+      states = allocator.allocate<State>(state_count);
+      map_sums = Op::kMapSumCount ? allocator.allocate<MapSums>(state_count) : nullptr;
+      cache = cache_size ? allocator.allocate<ComputeType>(cache_size) : nullptr;
+      if (kAddsAtLabels && op.label_count > 1) {
+        buckets = {allocator, std::min(kernel.batch_size_, op.sizes[0]), op.label_count,
+                   Schedule::kTileClassCount, kernel.tile_count_};
+      }
+    }
 
     // A tile sets only the lanes of its own rows.
     void clear(int64_t state_count) {
@@ -81,6 +91,7 @@ class RowKernel {
     MapSums* map_sums;
     ComputeType* cache;  // Null if the schedule caches nothing between the two passes.
     ComputeType* tile = nullptr;
+    LabelBuckets buckets;
   };
 
   static ComputeType* get_tile_buffer() {
@@ -109,6 +120,7 @@ class RowKernel {
       }
       op_.finish_row(accessor, rows[i], *states);
     }
+    if (kAddsAtLabels && workspace.buckets.tile_count > 0) batch.fill_buckets();
     if constexpr (Op::kHasMapPass) run_pass<&RowKernel::map_tiles>(schedule, rows, workspace);
     if constexpr (Op::kMapSumCount > 0) {
       if (!op_.needs_map_sums()) return;
@@ -193,7 +205,7 @@ void dispatch_schedule(const Op& op, DeviceContext& context) {
     return RowKernel<Op, ComputeType, OuterVectorized<Op, ComputeType>>(op).run(context);
   if constexpr (std::is_same_v<ComputeType, float>) {
     using Grouped = InnerVectorized<Op, float, true>;
-    if (op.class_count <= Grouped::kMaxTileClassCount)
+    if (op.class_count <= Grouped::kTileClassCount)
       return RowKernel<Op, float, Grouped>(op).run(context);
   }
   RowKernel<Op, ComputeType, InnerVectorized<Op, ComputeType, false>>(op).run(context);

@@ -40,9 +40,12 @@ class Cdf {
     const double total = sums_[class_count_ - 1];
     // Rounding can raise a target to the total only if that is subnormal.
     const double max_target = std::bit_cast<double>(std::bit_cast<int64_t>(total) - 1);
+    const auto get_target = [=](int64_t sample_index) {
+      return std::min(random.get_uniform(sample_index) * total, max_target);
+    };
     if (class_count_ <= kMaxShortCdfClassCount && count < kMinGuidedSampleCount) {
       for (int64_t sample_index = 0; sample_index < count; ++sample_index) {
-        const double target = std::min(random.get_uniform(sample_index) * total, max_target);
+        const double target = get_target(sample_index);
         int index = 0;
         for (int i = 0; i < class_count_; ++i) index += sums_[i] <= target;
         on_sample(sample_index, index);
@@ -60,13 +63,14 @@ class Cdf {
     for (int64_t i = class_count_; i-- > 0;)
       guide_table_[i] = std::min(guide_table_[i], guide_table_[i + 1]);
     parallel_for(count, is_split ? kCdfSampleCost : 0, [&](int64_t begin, int64_t end) {
-      constexpr int kBatchSize =
-          64;  // The generator vectorizes if it runs separately from the search.
+      // The generator vectorizes if it runs separately from the search.
+      constexpr int kBatchSize = 64, kVectorSize = 16;
       for (; begin < end; begin += kBatchSize) {
+        const int size = std::min<int64_t>(kBatchSize, end - begin);
         double targets[kBatchSize];
-        for (int i = 0; i < kBatchSize; ++i)
-          targets[i] = std::min(random.get_uniform(begin + i) * total, max_target);
-        for (int i = 0; i < std::min<int64_t>(kBatchSize, end - begin); ++i) {
+        for (int i = 0; i < ((size + kVectorSize - 1) & -kVectorSize); ++i)
+          targets[i] = get_target(begin + i);
+        for (int i = 0; i < size; ++i) {
           int64_t index = guide_table_[get_bucket(targets[i])];
           index += sums_[index] <= targets[i];
           while (sums_[index] <= targets[i]) ++index;

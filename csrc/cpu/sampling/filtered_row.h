@@ -88,6 +88,20 @@ class FilteredRow {
     tree_.build();
   }
 
+  // Calls f(logit, index) in the order of the indices.
+  template <class F>
+  void for_each_supported_class(F f) const {
+    for (int64_t segment = 0; segment < tree_.leaf_count; ++segment) {
+      if (!threshold_.supports(segment_maxima_[segment], segment * kSegmentSize)) continue;
+      logits_.for_each_vector(segment, [&](Vector x, int64_t i) {
+        for (unsigned lanes = (x >= Vector(threshold_.value)).bits(); lanes; lanes &= lanes - 1) {
+          const int lane = std::countr_zero(lanes);
+          if (threshold_.supports(x.v[lane], i + lane)) f(x.v[lane], i + lane);
+        }
+      });
+    }
+  }
+
   // This and find_tie_end_index are for Filters::find_threshold.
   ThresholdCount<ComputeType> find_top_k_top_p(int64_t k, double p) {
     const auto top_k = k > 0 ? find_top_k(k) : ThresholdCount<ComputeType>{};

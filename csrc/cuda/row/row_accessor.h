@@ -63,6 +63,8 @@ class RowAccessor {
     return operand.load_float<ComputeType>(operand.get_offset(row_, label_class_index_));
   }
 
+  TORCHEXT_INLINE static ComputeType align_row(ComputeType value) { return value; }
+
   // The group's threads divide the labels among them.
   template <class F>
   TORCHEXT_INLINE void for_each_label(F f) const {

@@ -41,6 +41,8 @@ struct Draft {
   TensorRef prob_sums{.float_constant = 1};  // Of each position's `probs`, if they have 16 bits.
   TensorRef accepted_count;                  // An output for each request.
   int64_t length = 0;
+  // It replaces a position's invalid_index, which is -1 so that it differs from every class.
+  int64_t invalid_token = -1;
 
   TORCHEXT_INLINE bool is_enabled() const { return accepted_count.is_present(); }
 

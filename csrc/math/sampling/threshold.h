@@ -22,6 +22,11 @@ struct Threshold {
   TORCHEXT_INLINE bool selects(ComputeType x, int64_t class_index) const {
     return !is_below_threshold(x, value, class_index >= tie_end_index);
   }
+
+  // Whether the class is selected and has a probability above 0.
+  TORCHEXT_INLINE bool supports(ComputeType x, int64_t class_index) const {
+    return x > -infinity<ComputeType>() && selects(x, class_index);
+  }
 };
 
 // Selects the classes above `value`, and the first tie_count of those equal to it.

@@ -73,7 +73,7 @@ class OpContext final : public DeviceContext {
     errors_.throw_if_any(geometry_.get_row_shape(), *label_bound_);
   }
 
-  // The same, for an f that calls launch_row_op.
+  // The same, for an f that computes vectors of short rows, as launch_row_op does.
   template <class F>
   void launch_rows(F f) {
     launch(f, get_min_inner_row_count(layout_.class_count));
