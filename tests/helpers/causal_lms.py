@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import torch
 import transformers
 
@@ -47,12 +48,68 @@ ARCHITECTURES = {
     "mamba": {},  # It reads the head's dtype, and casts the logits.
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 2},  # It uses nn.CrossEntropyLoss.
 }
+_SEQ2SEQ_OPTIONS = {
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 24,
+    "decoder_ffn_dim": 24,
+    "decoder_start_token_id": 1,
+    "init_std": 0.4,
+}
 
 
 def make_model(architecture="llama", **options):
     options = _COMMON_OPTIONS | ARCHITECTURES[architecture] | options
     config = transformers.AutoConfig.for_model(architecture, **options)
     return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def make_seq2seq_model(architecture):
+    config = transformers.AutoConfig.for_model(architecture, **_COMMON_OPTIONS, **_SEQ2SEQ_OPTIONS)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).train()
+    model.final_logits_bias.normal_()
+    return model
+
+
+def make_inkling_model():
+    """It slices the logits of a padded vocabulary."""
+    config = transformers.InklingTextConfig(
+        **_COMMON_OPTIONS | {"vocab_size": VOCAB_SIZE + 13},
+        unpadded_vocab_size=VOCAB_SIZE,
+        head_dim=8,
+        layer_types=["hybrid"],
+        mlp_layer_types=["dense"],
+        logits_mup_width_multiplier=2.0,
+    )
+    return transformers.InklingForCausalLM(config).train()
+
+
+def make_qwen2_audio_model():
+    """It selects the rows of its logits with the attention mask."""
+    config = transformers.Qwen2AudioConfig(
+        audio_config={"d_model": 8, "encoder_layers": 0, "num_mel_bins": 4},
+        text_config=_COMMON_OPTIONS | {"model_type": "qwen2"},
+        audio_token_index=2,
+    )
+    return transformers.Qwen2AudioForConditionalGeneration(config).train()
+
+
+def make_lora_config(target_modules=("q_proj", "lm_head"), **options):
+    """Both matrices are random, so that each has a gradient and changes the loss."""
+    options = {"r": 3, "lora_alpha": 5, "init_lora_weights": False} | options
+    return peft.LoraConfig(target_modules=list(target_modules), **options)
+
+
+def add_adapter(model, config):
+    """Wrap `model` with PEFT, and make each trainable parameter differ from its original."""
+    torch.manual_seed(2)
+    model = peft.get_peft_model(model, copy.deepcopy(config))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
 
 
 def make_model_pair(architecture="llama", **options):

@@ -6,7 +6,13 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from helpers.causal_lms import assert_same_step, make_batch, make_model_pair
+from helpers.causal_lms import (
+    add_adapter,
+    assert_same_step,
+    make_batch,
+    make_lora_config,
+    make_model_pair,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +25,29 @@ def shard_model(model, get_groups, **options):
     for group in *model.model.layers, *get_groups(model), model:
         fully_shard(group, mesh=mesh, **options)
     return model
+
+
+def shard_peft_model(model, config, module_names):
+    """Each of the head's submodules in `module_names` gets a group of its own."""
+    wrapped = add_adapter(model, config)
+    mesh = init_device_mesh("cpu", (2,))
+    for group in *map(model.lm_head.get_submodule, module_names), wrapped:
+        fully_shard(group, mesh=mesh)
+    return wrapped
+
+
+def check_peft_heads():
+    lora = make_lora_config(lora_dropout=0.3)
+    saved = make_lora_config(["q_proj"], modules_to_save=["lm_head"])
+    tokens = make_lora_config(["q_proj"], trainable_token_indices={"lm_head": [4, 9]})
+    check_wrapper(lambda model: DistributedDataParallel(add_adapter(model, lora)))
+    for config, module_names in [
+        (lora, [""]),
+        (lora, ["base_layer", "lora_A.default", "lora_B.default"]),
+        (saved, ["modules_to_save.default"]),
+        (tokens, [""]),
+    ]:
+        check_wrapper(partial(shard_peft_model, config=config, module_names=module_names))
 
 
 def check_wrapper(wrap, *, is_tied=False, is_patched_first=True, rtol=2e-5):
@@ -60,6 +89,7 @@ def run_rank(rank, store):
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     check_wrapper(partial(shard_head, mp_policy=policy), rtol=0.03)
     check_output_dtype_does_not_round_the_loss()
+    check_peft_heads()
     dist.destroy_process_group()
 
 

@@ -4,7 +4,9 @@ import copy
 import gc
 import inspect
 import io
+import operator
 import weakref
+from functools import partial
 
 import peft
 import pytest
@@ -13,12 +15,17 @@ import torch.nn.functional as F
 from helpers.causal_lms import (
     ARCHITECTURES,
     VOCAB_SIZE,
+    add_adapter,
     assert_relative_error,
     assert_same_step,
     get_gradients,
     make_batch,
+    make_inkling_model,
+    make_lora_config,
     make_model,
     make_model_pair,
+    make_qwen2_audio_model,
+    make_seq2seq_model,
     run_step,
 )
 from torch.profiler import profile
@@ -45,6 +52,28 @@ def test_loss_and_gradients_match_the_stock_model(architecture):
     expected, actual = assert_same_step(*make_model_pair(architecture), **make_batch())
     assert isinstance(actual, type(expected))
     assert set(actual) == set(expected) - {"logits"} | {"token_accuracy"}
+
+
+@pytest.mark.parametrize(
+    "make_stock_model",
+    [
+        partial(make_seq2seq_model, "bart"),
+        partial(make_seq2seq_model, "marian"),
+        make_inkling_model,
+        make_qwen2_audio_model,
+    ],
+    ids=["bart", "marian", "inkling", "qwen2_audio"],
+)
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_architectures_with_a_bias_a_class_slice_or_a_row_mask(make_stock_model, has_lora):
+    stock, batch = make_stock_model(), make_batch()
+    if has_lora:
+        stock = add_adapter(stock, make_lora_config(["lm_head"], lora_dropout=0.3))
+    patched = patch_causal_lm(copy.deepcopy(stock), chunk_size=5)
+    batch["labels"] = batch["input_ids"]  # Only the mask excludes the padding.
+    assert_same_step(stock, patched, **batch)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        assert_same_step(stock, patched, **batch, rtol=0.03)
 
 
 def test_each_backend(device):
@@ -152,6 +181,36 @@ def test_z_loss_and_label_smoothing():
     assert_relative_error(get_gradients(patched), get_gradients(stock), 2e-5)
     with pytest.warns(UserWarning, match="do not apply to a call without labels"):
         patched(batch["input_ids"])
+    with pytest.warns(UserWarning, match="do not apply to a call with skip_logits=False"):
+        patched(**batch, skip_logits=False)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("fuse_evaluation", [False, True])
+@pytest.mark.parametrize("skip_logits", [None, False, True])
+def test_mode_and_options_select_the_fused_calls(is_training, fuse_evaluation, skip_logits):
+    stock, patched = (x.train(is_training) for x in make_model_pair())
+    patch_causal_lm(patched, fuse_evaluation=fuse_evaluation)
+    batch, decoder_keywords = make_batch(), {}
+    patched.model.register_forward_pre_hook(
+        lambda module, args, kwargs: decoder_keywords.update(kwargs), with_kwargs=True
+    )
+    is_fused = is_training or fuse_evaluation if skip_logits is None else skip_logits
+    for call in patched, patched.forward:
+        output = call(**batch, skip_logits=skip_logits)
+        assert (output.logits is None) == ("token_accuracy" in output) == is_fused
+        torch.testing.assert_close(output.loss, stock(**batch).loss)
+    assert "skip_logits" not in decoder_keywords
+
+
+@pytest.mark.filterwarnings("error")
+def test_fused_evaluation_has_no_z_loss_or_label_smoothing():
+    (stock, patched), batch = (x.eval() for x in make_model_pair()), make_batch()
+    patch_causal_lm(patched, z_loss=0.1, label_smoothing=0.2, fuse_evaluation=True)
+    assert_same_step(stock, patched, **batch)
+    with torch.inference_mode():
+        torch.testing.assert_close(patched(**batch, skip_logits=True).loss, stock(**batch).loss)
+    assert torch.equal(*(x(batch["input_ids"]).logits for x in (stock, patched)))
 
 
 @pytest.mark.parametrize("is_patched_first", [False, True])
@@ -200,15 +259,50 @@ def test_custom_loss_function(transform):
 
 
 @pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x, bias: x + bias,
+        lambda x, bias: bias.view(1, 1, -1) + x * 3,
+        lambda x, bias: torch.tanh(torch.add(x / 2 + bias, bias.flip(0)) * 0.7) * 5,
+        lambda x, bias: (x + bias)[..., 2:][:, :, 3:-4],
+        lambda x, bias: x[:, :, :50, ...] + bias[:50],
+        lambda x, bias: x[bias[:3] < bias[:3].max()] + bias,
+        lambda x, bias: (x + bias)[..., bias[:9] > bias[:9].median(), :],
+        lambda x, bias: (x + bias)[bias[:27].view(3, 9) > 0, :50],
+    ],
+)
+def test_biases_class_slices_and_row_masks(transform):
+    def compute_loss(model, logits, **kwargs):
+        logits = transform(logits, model.extra_bias)
+        logits = logits.reshape(-1, logits.shape[-1])
+        return F.cross_entropy(logits, torch.arange(logits.shape[0]), label_smoothing=0.1)
+
+    models, bias = make_model_pair("phi"), torch.randn(2, VOCAB_SIZE)
+    for model in models:
+        model.lm_head.bias.data.copy_(bias[0])
+        model.extra_bias = torch.nn.Parameter(bias[1].clone())
+        model.loss_function = partial(compute_loss, model)
+    assert_same_step(*models, **make_batch())
+
+
+@pytest.mark.parametrize(
     ("transform", "cause"),
     [
-        (lambda x: x + 1, "an addition"),
-        (lambda x: torch.ones(VOCAB_SIZE) + x, "add"),
+        (lambda x: x + 1, "an addition of int"),
+        (lambda x: x + x, "an addition of DeferredLogits"),
+        (lambda x: x + torch.ones(9, VOCAB_SIZE), r"an addition .* shape \[9, 67\]"),
+        (lambda x: x + torch.ones(1, 1, 1, VOCAB_SIZE), r"an addition .* shape \[1, 1, 1, 67\]"),
+        (lambda x: x.tanh() + torch.ones(VOCAB_SIZE), "an addition after tanh"),
+        (lambda x: torch.add(x, torch.ones(VOCAB_SIZE), alpha=2), "add"),
+        (lambda x: operator.iadd(x, torch.ones(VOCAB_SIZE)), "an in-place addition"),
+        (lambda x: x - torch.ones(VOCAB_SIZE), "a subtraction"),
         (lambda x: x * -1, "the scale -1"),
         (lambda x: x * torch.tensor(2.0), "the scale of a tensor"),
         (lambda x: x.tanh().tanh(), "a second tanh"),
-        (lambda x: x[..., :5], "a slice of the class dimension"),
-        (lambda x: x[:, :, :5], "a slice of the class dimension"),
+        (lambda x: x[..., ::2], "a mask or a step in the class dimension"),
+        (lambda x: x[..., torch.arange(VOCAB_SIZE) > 0], "a mask or a step"),
+        (lambda x: x[torch.ones(x.shape, dtype=torch.bool)], "a mask or a step"),
+        (lambda x: x[torch.tensor([0])], "an index that is not a slice or a boolean mask"),
         (lambda x: x[0], "an index that is not a slice"),
         (lambda x: x.view(VOCAB_SIZE, -1), "the shape"),
         (lambda x: x.to(torch.bfloat16), r"to\(torch.bfloat16\)"),
@@ -255,14 +349,14 @@ def test_loss_that_does_not_use_the_head():
         model(**make_batch())
 
 
-def add_head_adapter(model):
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
-
-
 @pytest.mark.parametrize(
     ("modify_model", "cause"),
     [
-        (add_head_adapter, "without an adapter.*peft.tuners.lora"),
+        (partial(add_adapter, config=make_lora_config(use_dora=True)), "plain LoRA.*DoraLinear"),
+        (
+            partial(add_adapter, config=peft.LoHaConfig(target_modules=["lm_head"])),
+            "another forward in peft.tuners.loha",
+        ),
         (lambda x: setattr(x.lm_head, "forward", lambda hidden: hidden), "another forward"),
         (lambda x: x.lm_head.register_forward_hook(lambda *args: None), "the head's hook"),
         (lambda x: x.lm_head.register_full_backward_hook(lambda *args: None), "the head's hook"),
@@ -287,6 +381,16 @@ def test_head_with_a_tensor_subclass():
         model(**make_batch())
 
 
+def test_head_whose_weight_changes_shape_during_its_call():
+    def extend_weight(module, args):
+        module.weight = torch.nn.Parameter(module.weight.repeat(2, 1))
+
+    model = patch_causal_lm(make_model())
+    model.lm_head.register_forward_pre_hook(extend_weight)
+    with pytest.raises(ValueError, match="expected 67 rows in the head's weight, got 134"):
+        model(**make_batch())
+
+
 def test_invalid_arguments():
     model = make_model()
     with pytest.raises(TypeError, match="PreTrainedModel, got Linear"):
@@ -296,7 +400,13 @@ def test_invalid_arguments():
     for name, value in ("z_loss", -1.0), ("label_smoothing", 2.0):
         with pytest.raises(ValueError, match=name):
             patch_causal_lm(model, **{name: value})
+    with pytest.raises(TypeError, match="fuse_evaluation must be a bool"):
+        patch_causal_lm(model, fuse_evaluation="no")
     assert "forward" not in vars(model)
+    with pytest.raises(TypeError, match="skip_logits must be a bool"):
+        patch_causal_lm(model)(**make_batch(), skip_logits="no")
+    with pytest.raises(ValueError, match="skip_logits=True needs labels"):
+        model(make_batch()["input_ids"], skip_logits=True)
     with pytest.raises(ValueError, match="chunk_size"):
         patch_causal_lm(model, chunk_size=0)(**make_batch())
     with pytest.raises(ValueError, match="DataParallel"):
@@ -370,5 +480,19 @@ def test_global_forward_hook_raises():
 
 def test_compile():
     stock, patched = make_model_pair("gemma2")
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    assert_same_step(stock, compiled, **make_batch(), use_cache=False)
+
+
+def test_compile_with_lora_a_bias_and_a_class_slice():
+    def compute_loss(logits, labels, **kwargs):
+        logits = (logits + torch.linspace(-1, 1, VOCAB_SIZE))[..., 3:]
+        return F.cross_entropy(logits.reshape(-1, VOCAB_SIZE - 3), labels.flatten().clamp(0, 9))
+
+    models = make_model_pair(num_hidden_layers=0)
+    for model in models:
+        model.loss_function = compute_loss
+    config = make_lora_config(["lm_head"], lora_dropout=0.3)
+    stock, patched = (add_adapter(x, config) for x in models)
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     assert_same_step(stock, compiled, **make_batch(), use_cache=False)

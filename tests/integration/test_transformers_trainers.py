@@ -14,7 +14,9 @@ from accelerate.state import AcceleratorState
 from helpers.causal_lms import (
     VOCAB_SIZE,
     assert_relative_error,
+    make_lora_config,
     make_model_pair,
+    make_seq2seq_model,
 )
 
 from torchext.transformers import patch_causal_lm, unpatch_causal_lm
@@ -109,6 +111,67 @@ def test_trainer(architecture, feature, tmp_path):
     output_names = assert_same_training(make_trainer, make_trainer, models, rtol)
     is_fused = feature != "label_smoothing_factor"  # Trainer then withholds the labels.
     assert ("token_accuracy" in output_names) == ("logits" not in output_names) == is_fused
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        make_lora_config(task_type="CAUSAL_LM", lora_dropout=0.2),
+        make_lora_config(["q_proj"], task_type="CAUSAL_LM", modules_to_save=["lm_head"]),
+        make_lora_config(["q_proj"], task_type="CAUSAL_LM", trainable_token_indices=[4, 9]),
+    ],
+    ids=["lora", "modules_to_save", "tokens"],
+)
+def test_trainer_with_a_peft_head(config, tmp_path):
+    examples = make_examples()
+
+    def make_trainer(model):
+        return transformers.Trainer(
+            peft.get_peft_model(model, copy.deepcopy(config)),
+            transformers.TrainingArguments(tmp_path, **TRAINING_OPTIONS),
+            data_collator=transformers.DataCollatorForLanguageModeling(make_tokenizer(), mlm=False),
+            train_dataset=examples,
+        )
+
+    models = make_model_pair(tie_word_embeddings=True)
+    assert "logits" not in assert_same_training(make_trainer, make_trainer, models)
+
+
+def test_trainer_evaluates_without_logits(tmp_path):
+    (stock, patched), examples, outputs = make_model_pair(), make_examples()[:13], []
+    patch_causal_lm(patched, z_loss=0.1, label_smoothing=0.2, fuse_evaluation=True)
+    patched.register_forward_hook(lambda module, args, output: outputs.append(output))
+    stock_trainer, trainer = (
+        transformers.Trainer(
+            model,
+            transformers.TrainingArguments(tmp_path, use_cpu=True),
+            data_collator=transformers.DataCollatorForLanguageModeling(make_tokenizer(), mlm=False),
+        )
+        for model in (stock, patched)
+    )
+    expected = stock_trainer.evaluate(examples)["eval_loss"]
+    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert [x.logits for x in outputs] == [None, None]
+    accuracies = [x.token_accuracy.item() for x in outputs]
+    assert trainer.predict(examples).predictions.tolist() == accuracies
+
+
+def test_seq2seq_trainer_generates_beside_a_fused_loss(tmp_path):
+    stock = make_seq2seq_model("marian")
+    patched = patch_causal_lm(copy.deepcopy(stock), fuse_evaluation=True)
+    examples = [x | {"labels": x["input_ids"][::-1]} for x in make_examples()[:3]]
+    expected, actual = (
+        transformers.Seq2SeqTrainer(
+            model,
+            transformers.Seq2SeqTrainingArguments(
+                tmp_path, use_cpu=True, predict_with_generate=True
+            ),
+            data_collator=transformers.DataCollatorForSeq2Seq(make_tokenizer(), model),
+        ).predict(examples, max_length=4)
+        for model in (stock, patched)
+    )
+    assert actual.predictions.tolist() == expected.predictions.tolist()
+    assert actual.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
 
 
 def test_trainer_on_a_batch_without_valid_labels(tmp_path):

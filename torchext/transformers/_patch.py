@@ -1,4 +1,4 @@
-"""Makes a model's training call run with a `FusedHead`.
+"""Makes a model's call with labels run with a `FusedHead`.
 
 The model's forward hooks begin and end such a call, because other libraries replace, unwrap and
 copy `forward`, and all of them keep the hooks. A wrapper of `forward` does the same for callers
@@ -17,8 +17,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from torchext._validation import parse_non_negative, parse_unit_interval
-from torchext.transformers._fused_head import FusedHead, HeadOptions, get_checked_head
+from torchext._validation import parse_non_negative, parse_unit_interval, to_bool
+from torchext.transformers._fused_head import FusedHead, HeadOptions
+from torchext.transformers._head_layers import parse_head_layer
 from torchext.transformers._outputs import convert_output
 
 _PATCH_ATTRIBUTE = "_torchext_patch"
@@ -30,8 +31,8 @@ type _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class _Patch:
     """One model's options and hooks, and the state of its running call."""
 
-    def __init__(self, model: Any, options: HeadOptions) -> None:
-        self._options = options
+    def __init__(self, model: Any, options: HeadOptions, fuse_evaluation: bool) -> None:
+        self._options, self._fuse_evaluation = options, fuse_evaluation
         # PEFT and `resize_token_embeddings` replace the head, and keep its name.
         head = model.get_output_embeddings()
         self._head_name = next(name for name, x in model.named_modules() if x is head)
@@ -56,7 +57,14 @@ class _Patch:
             )
         self._restore_head()  # A KeyboardInterrupt skips `end_call`.
         self.running_model, self._is_bypassed = model, bool(kwargs.get(_TRL_KEYWORD))
-        if not model.training:
+        skip_logits = kwargs.get("skip_logits")
+        kwargs = {name: x for name, x in kwargs.items() if name != "skip_logits"}
+        if skip_logits is None:
+            should_fuse = model.training or self._fuse_evaluation
+        else:
+            should_fuse = to_bool("skip_logits", skip_logits)
+        if not should_fuse:
+            self._warn_about_omitted_options(model, "with skip_logits=False")
             return args, kwargs
         if self._is_bypassed:
             warnings.warn(
@@ -73,12 +81,17 @@ class _Patch:
         if labels is not None:
             # This shadows the submodule, so the module tree that FSDP and PEFT read is unchanged.
             parent, name = self._find_head(model)
-            self._head = parent.__dict__[name] = FusedHead(getattr(parent, name), self._options)
-        elif self._options.changes_loss and torch.is_grad_enabled():
-            warnings.warn(
-                "z_loss and label_smoothing of patch_causal_lm do not apply to a call without "
-                "labels, which Trainer makes under label_smoothing_factor or compute_loss_func",
-                stacklevel=2,
+            options = self._options
+            if not model.training:  # An evaluation loss has the same value, fused or not.
+                options = options._replace(z_loss=0.0, label_smoothing=0.0)
+            self._head = parent.__dict__[name] = FusedHead(getattr(parent, name), options)
+        elif skip_logits:
+            raise ValueError("skip_logits=True needs labels or shift_labels, got neither")
+        else:
+            self._warn_about_omitted_options(
+                model,
+                "without labels, which Trainer makes under label_smoothing_factor or "
+                "compute_loss_func",
             )
         return args, kwargs
 
@@ -94,6 +107,13 @@ class _Patch:
                 f"did not pass the output of {self._head_name} to cross_entropy"
             )
         return convert_output(output, head.token_accuracy)
+
+    def _warn_about_omitted_options(self, model: nn.Module, cause: str) -> None:
+        if self._options.changes_loss and model.training and torch.is_grad_enabled():
+            warnings.warn(
+                f"z_loss and label_smoothing of patch_causal_lm do not apply to a call {cause}",
+                stacklevel=3,
+            )
 
     def _find_head(self, model: Any) -> tuple[nn.Module, str]:
         parent_name, _, name = self._head_name.rpartition(".")
@@ -188,13 +208,17 @@ def patch_causal_lm[Model: nn.Module](
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
+    fuse_evaluation: bool = False,
 ) -> Model:
     """Make a transformers model compute its training loss with `linear_cross_entropy`, in place.
 
     In training mode, a call with `labels` or `shift_labels` then gives the same loss and gradients
-    without the logits: the output has `logits=None` and a `token_accuracy`. Other calls do not
-    change. If the loss cannot be fused, this function or that call raises `ValueError`. The
-    options are those of `linear_cross_entropy`, and patching again replaces them.
+    without the logits: the output has `logits=None` and a `token_accuracy`. With
+    `fuse_evaluation=True`, so does one in evaluation mode, whose loss has neither `z_loss` nor
+    `label_smoothing`. A call with `skip_logits=True` is fused in either mode, and one with
+    `skip_logits=False` in neither. Other calls do not change. If the loss cannot be fused, this
+    function or that call raises `ValueError`. The other options are those of
+    `linear_cross_entropy`, and patching again replaces all of them.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
@@ -208,6 +232,7 @@ def patch_causal_lm[Model: nn.Module](
         parse_unit_interval("label_smoothing", label_smoothing),
         chunk_size,
     )
+    fuse_evaluation = to_bool("fuse_evaluation", fuse_evaluation)
     pretrained = _find_pretrained_model(model)
     head = pretrained.get_output_embeddings()
     if head is None or "labels" not in inspect.signature(pretrained.forward).parameters:
@@ -215,9 +240,9 @@ def patch_causal_lm[Model: nn.Module](
             "model must have a language-model head and take labels, got "
             f"{type(pretrained).__name__}"
         )
-    get_checked_head(head)
+    parse_head_layer(head)
     unpatch_causal_lm(pretrained)
-    setattr(pretrained, _PATCH_ATTRIBUTE, _Patch(pretrained, options))
+    setattr(pretrained, _PATCH_ATTRIBUTE, _Patch(pretrained, options, fuse_evaluation))
     pretrained.forward = _ForwardWrapper(pretrained, vars(pretrained).get("forward"))
     return model
 
