@@ -1,6 +1,7 @@
 """Fused softmax, cross-entropy and sampling for PyTorch, on CPU and CUDA."""
 
 from torchext import distributed as distributed
+from torchext import distributions as distributions
 from torchext import nn
 from torchext._ops.cross_entropy import cross_entropy, softmax_with_cross_entropy
 from torchext._ops.cross_entropy_from_probs import cross_entropy_from_probs
