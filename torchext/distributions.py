@@ -226,6 +226,8 @@ class Categorical(torch.distributions.Categorical):
         return softmax(self._param, -1, self._dtype, temperature=self._temperature)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        if _instance is None and type(self) is Categorical:
+            _instance = object.__new__(Categorical)  # torch 2.11 cannot compile `self.__new__`.
         new: Self = self._get_checked_instance(Categorical, _instance)
         batch_shape = torch.Size(batch_shape)
         param_shape = (*batch_shape, self._num_events)

@@ -312,8 +312,8 @@ def run_policy(x, parameter, options, validate_args):
     policy = Categorical(**{parameter: x}, **options, validate_args=validate_args)
     other = Categorical(logits=x.flip(-1), validate_args=validate_args)
     actions = policy.sample((2,))
-    results = policy.log_prob(actions), policy.log_prob(actions[0]), policy.entropy()
-    return actions, (*results, kl_divergence(policy, other))
+    results = policy.log_prob(actions), policy.log_prob(actions[0]), policy.expand((2, 3)).entropy()
+    return actions, (*results, policy.entropy(), kl_divergence(policy, other))
 
 
 @each_parameter

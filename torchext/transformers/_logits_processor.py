@@ -1,7 +1,6 @@
 """The sampler and its filters as logits processors for `generate`."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import LogitsProcessor
 
@@ -79,8 +78,10 @@ class _StepCounter:
     def count_steps(self, input_ids: Tensor) -> Tensor:
         """Return the step of each row, and discard the samples that followed another prefix."""
         length, device = input_ids.shape[1], input_ids.device
+        # Padding before slicing compares no lengths, so a shorter prompt does not recompile.
+        padding = torch.full_like(input_ids, -1, dtype=torch.int64)
         previous_ids, samples = (
-            F.pad(x[:, :length].to(device), (0, max(length - x.shape[1], 0)), value=-1)
+            torch.cat([x.to(device), padding], 1)[:, :length]
             for x in (self.input_ids, self.samples)
         )
         prefix_length = _count_leading_true(input_ids == previous_ids)
