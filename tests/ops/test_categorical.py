@@ -332,7 +332,8 @@ def test_compiles_to_one_graph_with_validation(device, parameter, names):
     torch.compiler.reset()
     x, options = torch.rand(3, 200, requires_grad=True), make_options(names)
     compiled, outputs = torch.compile(run_policy, fullgraph=True, backend="aot_eager"), []
-    for function in compiled, run_policy:
+    # torch 2.11 compiles `kl_divergence` only after an eager call has cached its dispatch.
+    for function in run_policy, compiled:
         torch.manual_seed(0)
         actions, results = function(x, parameter, options, True)
         outputs.append((actions, results, torch.autograd.grad(sum(results).sum(), x)))
