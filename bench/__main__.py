@@ -18,11 +18,11 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="to spend on each case")
-    parser.add_argument("--only", default="", help="a regular expression for the cases' labels")
-    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled baseline")
-    parser.add_argument("--no-peers", action="store_true", help="leave out other GPU libraries")
+    parser.add_argument("--only", default="", help="a part of a label, or a regular expression")
+    parser.add_argument("--no-compile", action="store_true", help="never call torch.compile")
+    parser.add_argument("--no-peers", action="store_true", help="leave out JAX and GPU libraries")
     parser.add_argument("--shrink", action="store_true", help="rehearse on tiny inputs")
-    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--seed", type=int, nargs="+", default=[0], help="one for each sweep")
     parser.add_argument("--count", type=int, default=100, help="of the sweep's cases")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
@@ -40,7 +40,11 @@ def main() -> int:
         for group in SUITES[name](*(options.seed, options.count) * (name == "sweep"))
     ]
     for group in groups:
-        group.cases = [case for case in group.cases if re.search(options.only, case.label)]
+        group.cases = [
+            case
+            for case in group.cases
+            if options.only in case.label or re.search(options.only, case.label)
+        ]
     measured: report.Measured = []
     title, case_count = report.describe_machine(options.device), sum(len(x.cases) for x in groups)
     with tqdm(total=case_count, leave=False, disable=None) as progress:
@@ -53,11 +57,12 @@ def main() -> int:
                 except Exception:
                     progress.write(f"FAILED {case.label}\n{traceback.format_exc()}")
                 if options.json:
-                    report.write_json([*measured, (group, results)], title, options.json)
+                    parts = report.split_short_calls(group, results)
+                    report.write_json(measured + parts, title, options.json)
                 progress.update()
-            if results:
-                measured.append((group, results))
-                progress.write(report.format_details(group, results) + "\n")
+            for part in report.split_short_calls(group, results):
+                measured.append(part)
+                progress.write(report.format_details(*part) + "\n")
     print(f"{title}\n\n{report.format_summary(measured)}")
     if options.chart:
         report.write_chart(measured, title, options.chart)

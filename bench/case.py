@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import inputs
+import jax_baselines
 import torch
 from baselines import find_gpu_baselines
 from memory import peak_bytes
+from sized_workloads import SIZED_WORKLOADS
 from timing import CALLS_PER_GRAPH, Call, capture_cuda_graph, time_interleaved
 from torch import Tensor
 from workloads import WORKLOADS, Function, Workload
@@ -22,6 +24,7 @@ class Settings:
     seconds: float = 1.0
     has_compiled_baseline: bool = True
     has_peer_baselines: bool = True
+    thread_count: int = field(default_factory=torch.get_num_threads)
 
 
 @dataclass
@@ -32,22 +35,37 @@ class Result:
     memory: dict[str, float] = field(default_factory=dict)  # As a fraction of the logits' size.
 
     @property
+    def pytorch_seconds(self) -> float:
+        return min(self.seconds[name] for name in self.baselines if name != "jax")
+
+    @property
     def speedup(self) -> float:
         return min(self.seconds[name] for name in self.baselines) / self.seconds["torchext"]
+
+
+def _detach_tensors(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.detach() if isinstance(x, Tensor) else x for x in arguments)
 
 
 def make_step(function: Function, arguments: tuple[Any, ...], backward: bool) -> Call:
     """A forward pass, or one with the gradients of all that requires them."""
     if not backward:
-        detached = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
+        detached = _detach_tensors(arguments)
         return lambda: function(*detached)
     leaves = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
     results = function(*arguments)
+    results = [results] if isinstance(results, Tensor) else results
     # As in `loss.backward()`, a scalar's gradient is 1, for which Liger-Kernel saves a pass.
     grad_output = [
-        torch.rand_like(x) if x.dim() else torch.ones_like(x)
-        for x in ([results] if isinstance(results, Tensor) else results)
+        torch.rand_like(x) if x.dim() else torch.ones_like(x) for x in results if x.requires_grad
     ]
+    if len(grad_output) < len(results):
+        return lambda: torch.autograd.grad(
+            [x for x in function(*arguments) if x.requires_grad],
+            leaves,
+            grad_output,
+            allow_unused=True,
+        )
     return lambda: torch.autograd.grad(function(*arguments), leaves, grad_output, allow_unused=True)
 
 
@@ -87,61 +105,88 @@ class Case:
     threads: int | None = None
     eager_only: bool = False
     extra_baselines: dict[str, Function] = field(default_factory=dict)
+    # These are the keywords of the factory in SIZED_WORKLOADS.
+    sizes: dict[str, int] = field(default_factory=dict)
+    identifier: str = ""
 
     @property
     def label(self) -> str:
-        details = [str(self.dtype).removeprefix("torch."), self.layout, self.values, self.interface]
-        unusual = [x for x in details if x not in ("float32", "contiguous", "normal", "function")]
         threads = ["1 thread"] if self.threads == 1 else []
+        dtype = str(self.dtype).removeprefix("torch.")
+        details = [dtype, self.layout, self.values, *threads, self.interface]
+        unusual = [x for x in details if x not in ("float32", "contiguous", "normal", "function")]
+        sizes = [f"{name}={size}" for name, size in self.sizes.items()]
         name = self.workload + " +backward" * self.backward
-        return " ".join([name, "x".join(map(str, self.shape)), *unusual, *threads])
+        return " ".join(
+            [self.identifier, name, "x".join(map(str, self.shape)), *sizes, *unusual]
+        ).lstrip()
 
     def shrink(self) -> Self:
         return replace(self, shape=(min(self.shape[0], 2), *self.shape[1:]))
 
-    def measure(self, settings: Settings) -> Result:
+    def make_workload(self) -> Workload:
+        if self.sizes or self.workload not in WORKLOADS:
+            return SIZED_WORKLOADS[self.workload](**self.sizes)
+        return WORKLOADS[self.workload]
+
+    def make_arguments(self, workload: Workload, device: str) -> tuple[Any, ...]:
         torch.manual_seed(0)
-        torch.compiler.reset()
-        workload = WORKLOADS[self.workload]
-        with torch.device(settings.device):
+        with torch.device(device):
             x = inputs.make_logits(self.shape, self.dim, self.dtype, self.layout, self.values)
             others = workload.arguments(x, self.dim)
         arguments = x.requires_grad_(), self.dim, *others
-        baselines = {"eager": workload.baseline} | self.extra_baselines
+        return arguments if self.backward else _detach_tensors(arguments)
+
+    def measure(self, settings: Settings) -> Result:
+        if self.interface == "compiled" and not settings.has_compiled_baseline:
+            return replace(self, interface="function").measure(settings)
+        torch.compiler.reset()
+        workload = self.make_workload()
+        arguments = self.make_arguments(workload, settings.device)
+        x = arguments[0]
+        baselines = {"eager": workload.baseline} | workload.alternatives | self.extra_baselines
         if workload.compiles and settings.has_compiled_baseline and not self.eager_only:
             baselines["compiled"] = compile_function(workload.baseline)
+            for name, function in workload.alternatives.items():
+                baselines[f"compiled {name}"] = compile_function(function)
         unranked_baselines = workload.unranked_baselines if self.values == "distilgpt2" else {}
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.threads or torch.get_num_threads())
             functions = {
-                "torchext": self._get_implementation(workload),
+                "torchext": self._get_implementation(workload, arguments),
                 **baselines,
                 **unranked_baselines,
             }
             calls = {name: make_step(f, arguments, self.backward) for name, f in functions.items()}
             peers = make_peer_steps(self.workload, arguments, self.backward, settings)
+            if settings.device == "cpu" and settings.has_peer_baselines and not self.eager_only:
+                peers |= jax_baselines.make_steps(
+                    self.workload, arguments, self.backward, settings.thread_count
+                )
             calls |= peers
-            calls["floor"] = _make_memory_bound_call(x, *workload.traffic[self.backward])
-            if settings.device == "cpu":
+            if workload.traffic:
+                calls["floor"] = _make_memory_bound_call(x, *workload.traffic[self.backward])
+            if workload.traffic and settings.device == "cpu":
                 calls["exponentials"] = _make_exponential_call(x, workload.exponential_count)
             call_count = 1
             if self.interface == "graph" and settings.device == "cuda":
                 calls = {name: capture_cuda_graph(call) for name, call in calls.items()}
                 call_count = CALLS_PER_GRAPH
             seconds = time_interleaved(calls, settings.seconds, settings.device)
-            seconds["floor"] = max(seconds["floor"], seconds.pop("exponentials", 0))
+            if "exponentials" in seconds:
+                seconds["floor"] = max(seconds["floor"], seconds.pop("exponentials"))
             result = Result(
                 self.label, {k: v / call_count for k, v in seconds.items()}, [*baselines, *peers]
             )
-        if self.backward and self.interface == "function":
+        if self.backward and self.interface == "function" and workload.traffic:
             for name in "torchext", "eager":
                 result.memory[name] = peak_bytes(calls[name], settings.device) / x.nbytes
         return result
 
-    def _get_implementation(self, workload: Workload) -> Function:
+    def _get_implementation(self, workload: Workload, arguments: tuple[Any, ...]) -> Function:
         if self.interface == "module" and workload.module:
-            module = workload.module(self.dim)
+            module = workload.module(*arguments[1:])
             return lambda x, dim, *others: module(x, *others)
         return (
             compile_function(workload.implementation)

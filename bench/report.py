@@ -13,6 +13,24 @@ from torchext._library import CPU_INSTRUCTION_SET
 
 type Measured = list[tuple[Group, list[Result]]]
 
+SHORT_CALL_MICROSECONDS = 100
+
+
+def split_short_calls(group: Group, results: list[Result]) -> Measured:
+    """Return the non-empty groups to report, by the time of the fastest PyTorch baseline."""
+    if group.short_call_goal is None:
+        return [(group, results)] if results else []
+    limit = SHORT_CALL_MICROSECONDS
+    long_calls = dataclasses.replace(group, name=f"{group.name}: {limit} us and more in PyTorch")
+    short_calls = Group(
+        f"{group.name}: under {limit} us in PyTorch", [], worst_goal=group.short_call_goal
+    )
+    parts = [
+        (long_calls, [x for x in results if x.pytorch_seconds * 1e6 >= limit]),
+        (short_calls, [x for x in results if x.pytorch_seconds * 1e6 < limit]),
+    ]
+    return [part for part in parts if part[1]]
+
 
 def describe_machine(device: str) -> str:
     cpu = f"{CPU_INSTRUCTION_SET}, {torch.get_num_threads()} threads"
@@ -27,19 +45,31 @@ def _format_table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def format_details(group: Group, results: list[Result]) -> str:
+    is_sweep = group.name.startswith("sweep")
     names = list(dict.fromkeys(name for result in results for name in result.seconds))
+    if is_sweep:
+        # A column for each alternative of each workload would be too wide.
+        names = [x for x in ("torchext", "PyTorch", "jax", "floor") if x in [*names, "PyTorch"]]
+        results = sorted(results, key=lambda x: x.speedup)
 
     def row(x: Result) -> list[str]:
-        times = [f"{x.seconds[name] * 1e6:.1f}" if name in x.seconds else "" for name in names]
+        seconds = x.seconds | {"PyTorch": x.pytorch_seconds}
+        times = [f"{seconds[name] * 1e6:.1f}" if name in seconds else "" for name in names]
+        fastest = min(x.baselines, key=seconds.__getitem__)
         fraction = (
             f"{x.seconds['floor'] / x.seconds['torchext']:.0%}" if "floor" in x.seconds else ""
         )
         memory = " / ".join(f"{value:.2f}" for value in x.memory.values())
-        return [x.label, *times, f"{x.speedup:.2f}x", fraction, memory]
+        return [x.label, *times, f"{x.speedup:.2f}x", fastest, fraction, memory]
 
-    if group.name.startswith("sweep"):
-        results = sorted(results, key=lambda x: x.speedup)
-    header = [f"{group.name} (us)", *names, "speed-up", "of floor", "memory, torchext / eager"]
+    header = [
+        f"{group.name} (us)",
+        *names,
+        "speed-up",
+        "over",
+        "of floor",
+        "memory, torchext / eager",
+    ]
     return _format_table(header, list(map(row, results)))
 
 
@@ -55,12 +85,13 @@ def format_summary(measured: Measured) -> str:
         mean = statistics.geometric_mean(ratios)
         return [
             group.name,
+            str(len(results)),
             *against(mean, group.mean_goal),
             *against(min(ratios), group.worst_goal),
         ]
 
     return _format_table(
-        ["", "geometric mean", "goal", "worst", "goal"], [row(*x) for x in measured]
+        ["", "cases", "geometric mean", "goal", "worst", "goal"], [row(*x) for x in measured]
     )
 
 

@@ -1,7 +1,5 @@
 """The cases, in groups that each have a goal."""
 
-import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +7,14 @@ from itertools import product
 from typing import Any
 
 import baselines
-import inputs
 import torch
 from case import Case
 from distributed_cases import ShardedCase
 from linear_cases import UNFUSED, LinearCase
+from sweep import DTYPES, draw_case
 from workloads import WORKLOADS
 
 BF16 = torch.bfloat16
-DTYPES = [torch.float32, BF16, torch.float16, torch.float64]
 STANDARD = [(128, 1000), (65536, 10), (16384, 128), (4096, 1000), (1, 128256), (1024, 50257)]
 
 
@@ -27,6 +24,8 @@ class Group:
     cases: list[Any]
     mean_goal: float | None = None
     worst_goal: float | None = None
+    # With this worst goal, calls that are short in PyTorch are reported as a separate group.
+    short_call_goal: float | None = None
 
 
 def _make_standard_cases(workload: str, backward: bool = False) -> list[Case]:
@@ -211,63 +210,40 @@ def scaling() -> Iterator[Group]:
     yield Group("log_prob with as many indices as classes", cases)
 
 
-def _make_random_case(generator: random.Random) -> Case:
-    def between(low: float, high: float) -> int:
-        return round(math.exp(generator.uniform(math.log(low), math.log(high))))
-
-    workload = generator.choice([workload for workload in WORKLOADS if workload not in _NOT_SWEPT])
-    is_sampler = workload.startswith(("multinomial", "sample"))
-    last_only = is_sampler or workload in ("softmax lengths", "filtered_softmax")
-    backward = not is_sampler and generator.random() < 0.5
-    classes = between(2, 1e6)
-    rows = max(between(1e6 if backward else 1e5, 3e7) // classes + 1, 1)
-    layout = generator.choice(inputs.LAYOUTS[: 3 if last_only else None])
-    shape: tuple[int, ...] = rows, classes
-    if layout in ("channels-last", "inner-dim"):
-        batch = between(1, math.sqrt(rows))
-        height = between(1, math.sqrt(rows / batch))
-        shape = batch, classes, height, math.ceil(rows / batch / height)
-    interfaces = ["function", "compiled", "module" if WORKLOADS[workload].module else "function"]
-    # With half the logits at -inf, these have no finite result.
-    values = inputs.VALUES[: 2 if workload in ("softmin", "cross_entropy smoothing") else None]
-    return Case(
-        workload,
-        shape,
-        generator.choice(DTYPES),
-        backward,
-        1,
-        layout,
-        generator.choice(values),
-        generator.choice(interfaces),
-        generator.choice([1, 2]),
+def sizes() -> Iterator[Group]:
+    """These size arguments are far from their usual values."""
+    grid = product(
+        [(4096, 300, 100), (64, 32000, 4000), (2, 500_000, 500_000)], ["contiguous", "transposed"]
     )
+    cases = [
+        Case("log_prob", (rows, classes), backward=True, layout=layout, sizes={"indices": count})
+        for (rows, classes, count), layout in grid
+    ]
+    yield Group("log_prob +backward, many indices", cases, worst_goal=1)
+    cases = [
+        Case("multinomial distinct", shape, sizes={"samples": count})
+        for shape, count in [((1, 200_000), 200_000), ((512, 700), 350)]
+    ]
+    yield Group("multinomial without replacement, many samples", cases, worst_goal=1)
+    cases = [Case("sample greedy", (100_000, classes)) for classes in (3, 5, 8, 13, 18)]
+    cases += [Case("top_log_probs", (100_000, 8), sizes={"k": k}) for k in (1, 3, 8)]
+    cases += [
+        Case("sample top-p", (100_000, 3), sizes={"samples": 1}),
+        Case("filtered_softmax top-p", (100_000, 3)),
+        Case("linear_cross_entropy", (256, 64), backward=True, sizes={"classes": 10}),
+    ]
+    yield Group("few classes", cases, worst_goal=1)
+    grid = product(["softmax", "softmax T=1"], [100, 500, 2000])
+    cases = [Case(workload, (rows, 1000), backward=True) for workload, rows in grid]
+    yield Group("softmax +backward, 100,000 to 2 million elements", cases, worst_goal=2)
+    cases = [Case("cross_entropy", (rows, 13), backward=True) for rows in (10_000, 100_000)]
+    yield Group("cross_entropy +backward, 13 classes", cases, worst_goal=3)
 
 
-_NOT_SWEPT = (
-    "log_prob many indices",
-    "softmax T=1",
-    "multinomial 100000",
-    "multinomial 50 distinct",
-    "multinomial float",
-    "sample unfiltered",
-    "verify_draft_tokens",
-    "apply_penalties",
-    "softmax softcap bias",
-    *_SAMPLE_OPTIONS,
-    *_DECODING_STEPS,
-    *_TOP_LOG_PROBS,
-)
-
-
-def sweep(seed: int, count: int) -> Iterator[Group]:
-    generator = random.Random(seed)
-    cases = [_make_random_case(generator) for _ in range(count)]
-    others = "log_prob", "softmax_kl", "softmax_js", "multinomial", "sample", "filtered"
-    main_cases = [case for case in cases if not case.workload.startswith(others)]
-    yield Group(f"sweep {seed}: softmax and cross-entropy", main_cases, 3.5, 1)
-    yield Group(
-        f"sweep {seed}: the others", [x for x in cases if x not in main_cases], worst_goal=1
-    )
+def sweep(seeds: list[int], count: int) -> Iterator[Group]:
+    for seed in seeds:
+        cases = [draw_case(seed, index) for index in range(count)]
+        yield Group(f"sweep {seed}", cases, 3, 1, short_call_goal=0.9)
 
 
 def _make_large_cases(
@@ -351,6 +327,7 @@ SUITES: dict[str, Callable[..., Iterator[Group]]] = {
         tiny,
         onnx,
         scaling,
+        sizes,
         sweep,
         gpu_targets,
         gpu_options,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,14 +25,22 @@ PAIR: Traffic = (2, 0), (4, 1)
 class Workload:
     implementation: Function
     baseline: Function
-    traffic: Traffic
+    traffic: Traffic | None  # None if the size of the logits does not bound the time.
     arguments: InputFactory = lambda x, dim: ()
-    module: Callable[[int], torch.nn.Module] | None = None
+    # This takes the arguments after the logits, and its result takes all but the class dimension.
+    module: Callable[..., Function] | None = None
     exponential_count: int = 1  # For each element. A backward pass could reuse them.
-    compiles: bool = True  # Whether `baseline` is also timed under torch.compile.
+    compiles: bool = True  # Whether the baselines are also timed under torch.compile.
+    # These are other expressions for `baseline`, which are faster at some sizes.
+    alternatives: dict[str, Function] = field(default_factory=dict)
     unranked_baselines: dict[str, Function] = field(
         default_factory=dict
     )  # Timed, but not in the ratio.
+
+
+def copy_with_strides(x: Tensor, values: Tensor) -> Tensor:
+    """Return `values` in the dtype and strides of `x`, even if `x` is not dense."""
+    return x.new_empty_strided(x.shape, x.stride()).copy_(values)
 
 
 def make_labels(x: Tensor, dim: int) -> tuple[Tensor]:
@@ -41,7 +49,7 @@ def make_labels(x: Tensor, dim: int) -> tuple[Tensor]:
 
 
 def make_other_logits(x: Tensor, dim: int) -> tuple[Tensor]:
-    return (torch.empty_like(x).normal_().add_(x),)
+    return (copy_with_strides(x, torch.randn_like(x).add_(x)),)
 
 
 def make_soft_labels(x: Tensor, dim: int) -> tuple[Tensor]:
@@ -58,8 +66,9 @@ def make_temperatures(x: Tensor, dim: int) -> tuple[Tensor]:
 
 
 def make_mask(x: Tensor, dim: int) -> tuple[Tensor]:
-    """Attention scores fraction baseline among the heads."""
-    return (torch.rand((len(x), 1, *x.shape[2:]) if x.dim() == 4 else x.shape) < 0.7,)
+    """The heads of attention scores share one mask."""
+    has_heads = x.dim() == 4 and dim == -1
+    return (torch.rand((len(x), 1, *x.shape[2:]) if has_heads else x.shape) < 0.7,)
 
 
 def mask_beyond_lengths(x: Tensor, lengths: Tensor) -> Tensor:
@@ -77,23 +86,58 @@ def make_loss_workload(baseline: Function | None = None, **options: Any) -> Work
         baseline or (lambda x, d, y: loss(x, d, y, **options)),
         LOSS,
         make_labels,
-        lambda d: te.nn.CrossEntropyLoss(**options),
+        lambda *_: te.nn.CrossEntropyLoss(**options),
     )
 
 
 def make_softmax_workload(name: str, module: str, temperature: float = 0.7) -> Workload:
-    implementation, baseline = getattr(te, name), getattr(F, name)
+    implementation = getattr(te, name)
+    # A negative divisor saves the pass in which F.softmin negates its input.
+    baseline, divisor = (
+        (F.softmax, -temperature) if name == "softmin" else (getattr(F, name), temperature)
+    )
     return Workload(
         lambda x, d: implementation(x, d, temperature=temperature),
-        lambda x, d: baseline(x if temperature == 1 else x / temperature, d),
+        lambda x, d: baseline(x if divisor == 1 else x / divisor, d),
         MAP,
         module=lambda d: getattr(te.nn, module)(d, temperature=temperature),
     )
 
 
+def gather_labels(x: Tensor, dim: int, labels: Tensor) -> Tensor:
+    return x.gather(dim, labels.unsqueeze(dim)).squeeze(dim)
+
+
+def compute_z_loss(x: Tensor, dim: int, labels: Tensor) -> Tensor:
+    logsumexp = x.logsumexp(dim)
+    return (logsumexp - gather_labels(x, dim, labels) + 1e-4 * logsumexp.square()).mean()
+
+
+def compute_loss_and_softmax(x: Tensor, dim: int, labels: Tensor) -> tuple[Tensor, Tensor]:
+    log_p = x.log_softmax(dim)
+    return -gather_labels(log_p, dim, labels).mean(), log_p.exp()
+
+
+def compute_entropy(log_p: Tensor, dim: int) -> Tensor:
+    return -(log_p.exp() * log_p).sum(dim)
+
+
+def run_loss_with_statistics(x: Tensor, dim: int, labels: Tensor) -> tuple[Tensor, ...]:
+    mean, statistics = te.cross_entropy(x, labels, return_statistics=True)
+    return mean, *statistics
+
+
+def compute_loss_with_statistics(x: Tensor, dim: int, labels: Tensor) -> tuple[Tensor, ...]:
+    log_p = x.log_softmax(dim)
+    row_max, argmax = x.detach().max(dim)
+    logsumexp = row_max - gather_labels(log_p.detach(), dim, argmax)
+    mean = -gather_labels(log_p, dim, labels).mean()
+    return mean, argmax, logsumexp, compute_entropy(log_p.detach(), dim)
+
+
 def log_prob_with_entropy(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, Tensor]:
     log_p = x.log_softmax(dim)
-    return log_p.gather(dim, index.unsqueeze(dim)).squeeze(dim), -(log_p.exp() * log_p).sum(dim)
+    return gather_labels(log_p, dim, index), compute_entropy(log_p, dim)
 
 
 def kl_div(log_q: Tensor, log_p: Tensor, dim: int) -> Tensor:
@@ -121,10 +165,25 @@ def make_multinomial_workload(
     )
 
 
+def sample_with_multinomial(weights: Tensor, sample_count: int) -> Tensor:
+    return torch.multinomial(weights, sample_count, replacement=True)
+
+
+def sample_with_searchsorted(weights: Tensor, sample_count: int) -> Tensor:
+    """This needs a random number for each sample, where torch.multinomial may need one a class."""
+    sums = weights.cumsum(-1, dtype=torch.promote_types(weights.dtype, torch.float32))
+    uniform = torch.rand(len(sums), sample_count, dtype=sums.dtype, device=sums.device)
+    return torch.searchsorted(sums.contiguous(), uniform * sums[:, -1:])
+
+
+def mask_beyond_top_p(sorted_probs: Tensor, top_p: float) -> Tensor:
+    return sorted_probs.masked_fill(sorted_probs.cumsum(-1) - sorted_probs >= top_p, 0)
+
+
 def sample_sorted_top_p(values: Tensor, order: Tensor, top_p: float) -> Tensor:
     """From logits in descending order."""
     p = (values.float() / 0.7).softmax(-1)
-    return order.gather(-1, torch.multinomial(p.masked_fill(p.cumsum(-1) - p >= top_p, 0), 1))
+    return order.gather(-1, torch.multinomial(mask_beyond_top_p(p, top_p), 1))
 
 
 def sample_with_transformers(x: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -179,7 +238,11 @@ def make_draft(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def verify_draft_tokens(
-    x: Tensor, dim: int, draft_tokens: Tensor, draft_probs: Tensor
+    x: Tensor,
+    dim: int,
+    draft_tokens: Tensor,
+    draft_probs: Tensor,
+    sampler: Function = torch.multinomial,
 ) -> tuple[Tensor, Tensor]:
     probs, index = (x.float() / 0.7).softmax(-1), draft_tokens.long()[..., None]
     ratios = (probs.gather(-1, index) / draft_probs.gather(-1, index)).squeeze(-1)
@@ -187,7 +250,7 @@ def verify_draft_tokens(
     rows, length = torch.arange(len(x), device=x.device), draft_tokens.shape[1]
     is_rejected = (accepted_count < length)[:, None]
     rejected_probs = draft_probs[rows, accepted_count.clamp_max(length - 1)] * is_rejected
-    last_token = torch.multinomial((probs[rows, accepted_count] - rejected_probs).clamp_min(0), 1)
+    last_token = sampler((probs[rows, accepted_count] - rejected_probs).clamp_min(0), 1)
     is_accepted = torch.arange(length + 1, device=x.device) < accepted_count[:, None]
     tokens = torch.where(is_accepted, F.pad(draft_tokens.long(), (0, 1)), -1)
     return tokens.scatter(-1, accepted_count[:, None], last_token), accepted_count
@@ -203,9 +266,9 @@ def make_history(x: Tensor, dim: int) -> tuple[Tensor]:
     return (torch.randint(x.shape[-1], (len(x), 2 * PROMPT_LENGTH)),)
 
 
-def apply_penalties_(x: Tensor, token_ids: Tensor) -> Tensor:
+def apply_penalties_(x: Tensor, token_ids: Tensor, prompt_length: int = PROMPT_LENGTH) -> Tensor:
     repetition, presence, frequency = PENALTIES.values()
-    seen, generated = x.gather(-1, token_ids), token_ids[:, PROMPT_LENGTH:]
+    seen, generated = x.gather(-1, token_ids), token_ids[:, prompt_length:]
     x.scatter_(-1, token_ids, torch.where(seen > 0, seen / repetition, seen * repetition))
     x.scatter_(-1, generated, x.gather(-1, generated) - presence)
     return x.scatter_add_(-1, generated, x.new_full((), -frequency).expand(generated.shape))
@@ -245,9 +308,15 @@ def make_top_log_probs_workload(k: int) -> Workload:
     )
 
 
-def filtered_softmax(x: Tensor, dim: int) -> Tensor:
-    values, order = x.topk(min(50, x.shape[-1]))
-    return torch.zeros_like(x).scatter(-1, order, (values / 0.7).softmax(-1))
+def filtered_softmax(x: Tensor, dim: int, top_k: int = 50) -> Tensor:
+    values, order = x.topk(min(top_k, x.shape[-1]), sorted=False)
+    return torch.zeros_like(x).scatter_(-1, order, (values / 0.7).softmax(-1))
+
+
+def compute_top_p_softmax(x: Tensor, dim: int) -> Tensor:
+    values, order = x.sort(descending=True)
+    p = mask_beyond_top_p((values / 0.7).softmax(-1), 0.9)
+    return torch.empty_like(x).scatter_(-1, order, p / p.sum(-1, keepdim=True))
 
 
 WORKLOADS = {
@@ -285,14 +354,17 @@ WORKLOADS = {
         loss,
         PAIR,
         make_soft_labels,
-        lambda d: te.nn.CrossEntropyLoss(),
+        lambda *_: te.nn.CrossEntropyLoss(),
     ),
     "cross_entropy smoothing": make_loss_workload(label_smoothing=0.1),
     "cross_entropy softcap": make_loss_workload(
         lambda x, d, y: loss(30 * torch.tanh(x / 30), d, y), softcap=30.0
     ),
-    "cross_entropy z_loss": make_loss_workload(
-        lambda x, d, y: loss(x, d, y) + 1e-4 * x.logsumexp(d).square().mean(), z_loss=1e-4
+    "cross_entropy z_loss": replace(
+        make_loss_workload(
+            lambda x, d, y: loss(x, d, y) + 1e-4 * x.logsumexp(d).square().mean(), z_loss=1e-4
+        ),
+        alternatives={"logsumexp": compute_z_loss},
     ),
     "cross_entropy weight": Workload(
         lambda x, d, y, w: te.cross_entropy(x, y, w),
@@ -323,14 +395,20 @@ WORKLOADS = {
         lambda x, d, y: (loss(x, d, y), x.softmax(d)),
         MAP,
         make_labels,
+        alternatives={"exp": compute_loss_and_softmax},
     ),
     "cross_entropy_from_probs": Workload(
         lambda x, d, p, y: te.cross_entropy_from_probs(p, y),
-        # Without contiguous(), the backward pass of nll_loss refuses channels-last input.
-        lambda x, d, p, y: F.nll_loss(p.log().contiguous(), y),
+        lambda x, d, p, y: -gather_labels(p, d, y).log().mean(),
         ((0, 0), (0, 1)),
         lambda x, d: (make_soft_labels(x, d)[0].requires_grad_(), *make_labels(x, d)),
         exponential_count=0,
+    ),
+    "row statistics": Workload(
+        run_loss_with_statistics, compute_loss_with_statistics, LOSS, make_labels
+    ),
+    "entropy": Workload(
+        lambda x, d: te.entropy(x, dim=d), lambda x, d: compute_entropy(x.log_softmax(d), d), LOSS
     ),
     "log_prob entropy": Workload(
         lambda x, d, y: te.log_prob(x, y, dim=d, return_entropy=True),
@@ -349,7 +427,7 @@ WORKLOADS = {
         lambda x, d, y: kl_div(x.log_softmax(d), y.log_softmax(d), d),
         PAIR,
         make_other_logits,
-        lambda d: te.nn.SoftmaxKLDivLoss(dim=d),
+        lambda d, y: te.nn.SoftmaxKLDivLoss(dim=d),
         exponential_count=2,
     ),
     "softmax_js_div": Workload(
@@ -363,6 +441,13 @@ WORKLOADS = {
     "multinomial float": make_multinomial_workload(1, False, torch.float32),
     "multinomial 100000": make_multinomial_workload(100_000, True),
     "multinomial 50 distinct": make_multinomial_workload(50, False),
+    "sample greedy": Workload(
+        lambda x, d: te.sample(x, temperature=0.0),
+        lambda x, d: x.argmax(-1),
+        LOSS,
+        exponential_count=0,
+        alternatives={"max": lambda x, d: x.max(-1).indices},
+    ),
     "sample top-p": make_sample_workload(None, 0.9),
     "sample top-k top-p": make_sample_workload(50, 0.9),
     "sample sparse bitmask": make_bitmask_workload(0.01),
@@ -404,5 +489,8 @@ WORKLOADS = {
         filtered_softmax,
         MAP,
         exponential_count=0,
+    ),
+    "filtered_softmax top-p": Workload(
+        lambda x, d: te.filtered_softmax(x, temperature=0.7, top_p=0.9), compute_top_p_softmax, MAP
     ),
 }

@@ -1,5 +1,6 @@
 """The examples and the benchmark, run as a user runs them."""
 
+import inspect
 import json
 import re
 import subprocess
@@ -8,7 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from sweep import PUBLIC_VARIANTS
 from workloads import WORKLOADS
+
+import torchext
 
 ROOT = Path(__file__).parents[2]
 
@@ -88,6 +92,13 @@ def test_benchmark_writes_its_results(tmp_path):
     )
     assert len(json.loads(files[0].read_text())["groups"]["tiny calls"]) == 5
     assert files[1].read_bytes().startswith(b"\x89PNG")
+
+
+def test_sweep_names_every_public_function_and_module():
+    functions = {name for name in torchext.__all__ if inspect.isroutine(getattr(torchext, name))}
+    modules = {f"nn.{name}" for name in torchext.nn.__all__}
+    assert set(torchext.__all__) - functions == {"RowStatistics", "nn"}
+    assert not (functions | modules) - PUBLIC_VARIANTS.keys()
 
 
 @pytest.mark.parametrize(
