@@ -6,6 +6,7 @@ exceeds its timeout keeps its results so far, and the next one starts.
 """
 
 import argparse
+import importlib.util
 import os
 import subprocess
 import sys
@@ -19,8 +20,15 @@ RUNS = {
     "tuning": ["optional-parts", "sweeps", "memcheck", "racecheck"],
 }
 OTHER_SUITES = ["gpu-small", "gpu-short", "gpu-options", "gpu-serving", "gpu-decoding", "gpu-head"]
+OTHER_SUITES += ["gpu-trl"] * bool(importlib.util.find_spec("trl"))
 # These have no CUDA tests, and import packages that a GPU machine may lack.
-IGNORED_TESTS = ["build/*", "*/test_docs.py", "*/test_transformers_*.py", "*/test_grammar_*.py"]
+IGNORED_TESTS = [
+    "build/*",
+    "*/test_docs.py",
+    "*/test_transformers_*.py",
+    "*/test_grammar_*.py",
+    "*/test_trl.py",
+]
 # This reaches each kernel with small inputs.
 SANITIZED_TESTS = ["tests/ops/test_cuda_kernels.py", "-m", "not slow"]
 TIMEOUT_STATUS = 124

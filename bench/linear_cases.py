@@ -49,18 +49,26 @@ UNFUSED = {
 }
 
 
-def _make_matmuls(x: Tensor, weight: Tensor, forward_count: int) -> Call:
+def make_matmuls(x: Tensor, weight: Tensor, forward_count: int) -> Call:
     """The matmuls alone, unchunked and into touched memory."""
-    x, weight = x.detach(), weight.detach()
+    is_frozen, x, weight = not weight.requires_grad, x.detach(), weight.detach()
     logits, grad_input, grad_weight = x.new_zeros(len(x), len(weight)), x.clone(), weight.clone()
 
     def multiply() -> None:
         for _ in range(forward_count):
             torch.mm(x, weight.T, out=logits)
         torch.mm(logits, weight, out=grad_input)
-        torch.mm(logits.T, x, out=grad_weight)
+        if not is_frozen:
+            torch.mm(logits.T, x, out=grad_weight)
 
     return multiply
+
+
+def make_layer(
+    token_count: int, hidden_size: int, class_count: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    weight = torch.randn(class_count, hidden_size, dtype=dtype) * 0.05
+    return torch.randn(token_count, hidden_size, dtype=dtype), weight
 
 
 @dataclass
@@ -111,10 +119,33 @@ class LinearCase:
             / logit_bytes
             for name in ("torchext", "eager")
         }
-        calls["floor"] = _make_matmuls(x, weight, 1 + is_divergence)
+        calls["floor"] = make_matmuls(x, weight, 1 + is_divergence)
         seconds = time_interleaved(calls, settings.seconds, settings.device, min_round_count=3)
         return Result(self.label, seconds, [*baselines, *peers], memory)
 
     def _make_layer(self) -> tuple[Tensor, Tensor]:
-        weight = torch.randn(self.classes, self.hidden, dtype=self.dtype) * 0.05
-        return torch.randn(self.tokens, self.hidden, dtype=self.dtype), weight
+        return make_layer(self.tokens, self.hidden, self.classes, self.dtype)
+
+
+@dataclass
+class SupportCase(LinearCase):
+    """Each row has 1 to 15 classes, padded to 256. The baselines are the dense calls."""
+
+    name: str = "linear_log_prob support"
+
+    def measure(self, settings: Settings) -> Result:
+        with torch.device(settings.device):
+            x, weight = (tensor.requires_grad_() for tensor in self._make_layer())
+            is_padding = torch.arange(256) >= torch.randint(1, 16, (self.tokens, 1))
+            support = torch.randint(self.classes, is_padding.shape).masked_fill(is_padding, -1)
+        function = partial(torchext.linear_log_prob, support=support, skip_ignored_rows=True)
+        functions = {
+            "torchext": function,
+            "without skipping": partial(function, skip_ignored_rows=False),
+            "eager": _compute_log_prob,
+            "unfused": lambda x, weight, index: torchext.log_prob(F.linear(x, weight), index),
+        }
+        arguments = x, weight, support[:, 0]
+        calls = {name: make_step(f, arguments, True) for name, f in functions.items()}
+        seconds = time_interleaved(calls, settings.seconds, settings.device, min_round_count=3)
+        return Result(self.label, seconds, ["eager", "unfused"])

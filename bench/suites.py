@@ -10,8 +10,10 @@ import baselines
 import torch
 from case import Case
 from distributed_cases import ShardedCase
-from linear_cases import UNFUSED, LinearCase
+from linear_cases import UNFUSED, LinearCase, SupportCase
+from policy_cases import CategoricalCase, GenerateCase
 from sweep import DTYPES, draw_case
+from trl_cases import TrlHeadCase
 from workloads import WORKLOADS
 
 BF16 = torch.bfloat16
@@ -174,6 +176,39 @@ def head() -> Iterator[Group]:
     yield Group("few rows", cases, worst_goal=1)
 
 
+def _make_trl_groups(token_count: int, *layer: Any) -> Iterator[Group]:
+    grid = product(["SFT", "DPO", "GRPO", "distillation"], [False, True])
+    cases = [TrlHeadCase(token_count, *layer, *options) for options in grid]
+    yield Group("TRL's head +backward", cases, worst_goal=2)
+    yield Group("support +backward", [SupportCase(token_count, *layer)], worst_goal=20)
+
+
+def trl() -> Iterator[Group]:
+    """The floor is the matmuls that torchext does, alone."""
+    yield from _make_trl_groups(1024, 768, 32000, torch.float32)
+
+
+def policy() -> Iterator[Group]:
+    grid = product([1, 8], [None, 50], [False, True])
+    cases = [GenerateCase(count, top_k=k, is_seeded=is_seeded) for count, k, is_seeded in grid]
+    yield Group("generate, logits to tokens", cases, worst_goal=10)
+    sample = {"sample": WORKLOADS["sample top-k top-p"].implementation}
+    cases = [
+        Case("sample with support", (count, 151936), extra_baselines=sample) for count in (1, 8, 64)
+    ]
+    yield Group("return_support, against our sample alone", cases, worst_goal=0.5)
+
+    def make_cases(**options: Any) -> list[CategoricalCase]:
+        grid = product([True, False], [(8, 6), (256, 18), (4096, 6), (64, 1000), (4096, 1000)])
+        return [CategoricalCase(*shape, validate_args=flag, **options) for flag, shape in grid]
+
+    yield Group("Categorical step", make_cases(), 2, 1)
+    yield Group("Categorical step, probs", make_cases(parameter="probs"), worst_goal=1)
+    yield Group("Categorical step, 16 samples", make_cases(sample_shape=(16,)), worst_goal=1)
+    for method in "sample", "log_prob", "entropy":
+        yield Group(f"Categorical {method}", make_cases(method=method), worst_goal=1)
+
+
 def tiny() -> Iterator[Group]:
     grid = product(["softmax", "cross_entropy"], [False, True])
     cases = [
@@ -313,6 +348,10 @@ def gpu_head() -> Iterator[Group]:
     yield Group("fused head", cases, worst_goal=1)
 
 
+def gpu_trl() -> Iterator[Group]:
+    yield from _make_trl_groups(8192, 4096, 131072, BF16)
+
+
 SUITES: dict[str, Callable[..., Iterator[Group]]] = {
     suite.__name__.replace("_", "-"): suite
     for suite in (
@@ -324,6 +363,8 @@ SUITES: dict[str, Callable[..., Iterator[Group]]] = {
         decoding,
         vocabulary,
         head,
+        trl,
+        policy,
         tiny,
         onnx,
         scaling,
@@ -336,5 +377,6 @@ SUITES: dict[str, Callable[..., Iterator[Group]]] = {
         gpu_serving,
         gpu_decoding,
         gpu_head,
+        gpu_trl,
     )
 }

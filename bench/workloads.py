@@ -450,6 +450,12 @@ WORKLOADS = {
     ),
     "sample top-p": make_sample_workload(None, 0.9),
     "sample top-k top-p": make_sample_workload(50, 0.9),
+    "sample with support": replace(
+        make_sample_workload(50, 0.9),
+        implementation=lambda x, d: te.sample(
+            x, temperature=0.7, top_k=50, top_p=0.9, return_support=True
+        ),
+    ),
     "sample sparse bitmask": make_bitmask_workload(0.01),
     "sample dense bitmask": make_bitmask_workload(0.95),
     "sample softcap": Workload(

@@ -1,5 +1,7 @@
 """One suite for every backend: each test that takes `device` runs on all that are available."""
 
+import os
+
 import cuda_emulator
 import neon
 import pytest
@@ -102,6 +104,16 @@ def device(backend, pytestconfig, request):
 def fused_head(monkeypatch):
     """Makes a small head take the path of a large one."""
     monkeypatch.setattr("torchext._linear.unfused.MAX_LOGIT_COUNT", 0)
+
+
+@pytest.fixture
+def reset_accelerate(monkeypatch):
+    """accelerate keeps the mixed-precision mode in a singleton and in the environment."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    yield
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""`patch_causal_lm` against the stock model, on two gloo ranks on loopback."""
+"""`patch_causal_lm` and `patch_trainers` against the stock code, on two gloo ranks on loopback."""
 
 import datetime
 import os
@@ -13,10 +13,12 @@ from helpers.causal_lms import (
     make_lora_config,
     make_model_pair,
 )
+from helpers.trainers import assert_same_trl_training, make_trl_trainer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from torchext._linear import unfused
 from torchext.transformers import patch_causal_lm, unpatch_causal_lm
 
 
@@ -74,8 +76,29 @@ def check_output_dtype_does_not_round_the_loss():
     assert_same_step(stock, fully_shard(patched, mesh=mesh), **make_batch(), num_items_in_batch=30)
 
 
+def check_trl_trainers(output_directory):
+    """`Trainer` wraps the model in DDP. accelerate has no FSDP2 on the CPU, so this applies it."""
+    rank = str(dist.get_rank())
+    os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+
+    def make_sharded_trainer(name):
+        trainer = make_trl_trainer(name, output_directory, "gemma2", ddp_backend="gloo")
+        shard_model(trainer.model, lambda _: [])
+        trainer.accelerator.prepare_model = lambda model, *args, **options: model
+        return trainer
+
+    for name in "SFT", "DPO", "GRPO", "Distillation":
+        assert_same_trl_training(
+            partial(make_trl_trainer, name, output_directory, ddp_backend="gloo")
+        )
+    for name in "SFT", "DPO":
+        assert_same_trl_training(partial(make_sharded_trainer, name))
+
+
 def run_rank(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    unfused.MAX_LOGIT_COUNT = 0
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     check_wrapper(DistributedDataParallel, is_tied=True)
     check_wrapper(partial(DistributedDataParallel, static_graph=True), is_patched_first=False)
@@ -90,6 +113,7 @@ def run_rank(rank, store):
     check_wrapper(partial(shard_head, mp_policy=policy), rtol=0.03)
     check_output_dtype_does_not_round_the_loss()
     check_peft_heads()
+    check_trl_trainers(store.parent)
     dist.destroy_process_group()
 
 

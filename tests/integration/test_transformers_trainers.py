@@ -1,16 +1,13 @@
 """`patch_causal_lm` against the stock model, under `Trainer` and TRL's `SFTTrainer`."""
 
 import copy
-import os
 
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 import trl
-from accelerate.state import AcceleratorState
 from helpers.causal_lms import (
     VOCAB_SIZE,
     assert_relative_error,
@@ -18,41 +15,11 @@ from helpers.causal_lms import (
     make_model_pair,
     make_seq2seq_model,
 )
+from helpers.trainers import LORA_CONFIG, TRAINING_OPTIONS, make_tokenizer
 
 from torchext.transformers import patch_causal_lm, unpatch_causal_lm
 
-TRAINING_OPTIONS = {
-    "max_steps": 2,
-    "per_device_train_batch_size": 2,
-    "gradient_accumulation_steps": 2,
-    "optim": "sgd",  # Unlike Adam's, its update is proportional to the gradient.
-    "learning_rate": 0.1,
-    "max_grad_norm": 0,
-    "logging_steps": 1,
-    "save_strategy": "no",
-    "disable_tqdm": True,
-    "use_cpu": True,
-    "bf16": False,
-}
-LORA_CONFIG = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, r=2)
-
-
-@pytest.fixture(autouse=True)
-def _reset_accelerate(monkeypatch):
-    """accelerate keeps the mixed-precision mode in a singleton and in the environment."""
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def make_tokenizer():
-    vocabulary = tokenizers.models.WordLevel({str(i): i for i in range(VOCAB_SIZE)}, "3")
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(vocabulary),
-        pad_token="0",
-        bos_token="1",
-        eos_token="2",
-    )
+pytestmark = pytest.mark.usefixtures("reset_accelerate", "fused_head")
 
 
 def make_examples():
