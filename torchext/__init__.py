@@ -19,7 +19,7 @@ from torchext._ops.top_log_probs import top_log_probs
 from torchext._ops.verify_draft_tokens import verify_draft_tokens
 from torchext._row_statistics import RowStatistics
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "RowStatistics",

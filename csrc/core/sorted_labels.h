@@ -1,5 +1,6 @@
 // Finds a row's labels that fall in a GPU's tile, without scanning all of them for every tile. A
-// functor that calls add_at_labels has one, named sorted_labels, on both devices.
+// functor that calls add_at_labels has one, named sorted_labels, and its amounts in grad_log_prob.
+// A CPU reads those to group the labels by tile.
 #pragma once
 
 #include "core/row_params.h"

@@ -17,7 +17,7 @@ class CandidateSorter {
   CandidateSorter(BumpAllocator& allocator, int64_t capacity)
       : candidates_(allocator.allocate<Item>(capacity)),
         sorted_(allocator.allocate<Item>(capacity)),
-        bucket_ends_(allocator.allocate<int64_t>(capacity + 1)) {}
+        bucket_ends_(allocator.allocate<int64_t>(get_bucket_count(capacity) + 1)) {}
 
   // The caller fills them with values that are neither NaN nor +inf.
   Item* get_candidates() const { return candidates_; }
@@ -25,40 +25,52 @@ class CandidateSorter {
   // Returns the first k of `count` candidates, in order.
   const Item* sort(int64_t count, int64_t k) const {
     if (count <= kMaxInsertionSortCount) return sort_by_insertion(candidates_, count);
-    const auto get_bucket = make_bucket_function(count);
-    std::fill_n(bucket_ends_, count + 1, 0);
-    for (int64_t i = 0; i < count; ++i) ++bucket_ends_[get_bucket(candidates_[i]) + 1];
-    // Each entry becomes its bucket's beginning, and then advances to its end.
-    int64_t bucket_count = 0;
-    for (; bucket_ends_[bucket_count] < k; ++bucket_count)
-      bucket_ends_[bucket_count + 1] += bucket_ends_[bucket_count];
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t bucket = get_bucket(candidates_[i]);
-      if (bucket < bucket_count) sorted_[bucket_ends_[bucket]++] = candidates_[i];
+    const int64_t bucket_count = get_bucket_count(count);
+    const auto get_bucket = make_bucket_function(count, bucket_count);
+    const Item* const candidates = candidates_;
+    int64_t* const ends = bucket_ends_;
+    std::fill_n(ends, bucket_count + 1, 0);
+    for (int64_t i = 0; i < count; ++i) ++ends[get_bucket(candidates[i]) + 1];
+    // Each entry becomes its bucket's beginning, and then advances to its end. All the buckets
+    // after the k-th candidate's become one, which is never sorted.
+    int64_t used_count = 0, used_end = 0, max_size = 0;
+    while (used_end < k) {
+      max_size = std::max(max_size, ends[++used_count]);
+      ends[used_count] = used_end += ends[used_count];
     }
-    int64_t begin = 0;
-    for (int64_t bucket = 0; bucket < bucket_count; begin = bucket_ends_[bucket++]) {
-      const int64_t end = bucket_ends_[bucket];
-      if (end - begin > kMaxInsertionSortCount) sort_by_comparison(begin, std::min(k, end), end);
+    for (int64_t i = 0; i < count; ++i)
+      sorted_[ends[std::min(get_bucket(candidates[i]), used_count)]++] = candidates[i];
+    for (int64_t bucket = 0, begin = 0; max_size > kMaxInsertionSortCount && bucket < used_count;
+         begin = ends[bucket++]) {
+      if (ends[bucket] - begin <= kMaxInsertionSortCount) continue;
+      sort_by_comparison(begin, std::min(k, ends[bucket]), ends[bucket]);
+      if (bucket + 1 == used_count) used_end = k;
     }
-    const int64_t last_begin = bucket_count > 1 ? bucket_ends_[bucket_count - 2] : 0;
-    return sort_by_insertion(sorted_, begin - last_begin > kMaxInsertionSortCount ? k : begin);
+    return sort_by_insertion(sorted_, used_end);
   }
 
  private:
   static constexpr int kMaxInsertionSortCount = 16;
 
-  // A lower value never has an earlier bucket. A NaN product selects the last one.
-  auto make_bucket_function(int64_t count) const {
+  // More buckets than candidates avoid mispredicted comparisons, while they fit in L1.
+  static int64_t get_bucket_count(int64_t count) {
+    return std::max(count, std::min<int64_t>(4 * count, 4096));
+  }
+
+  // A lower value never has an earlier bucket, so no difference may overflow or meet a scale of 0.
+  auto make_bucket_function(int64_t count, int64_t bucket_count) const {
+    // Any range gives the right order, so it is that of a sample.
     ComputeType highest = Limits<ComputeType>::lowest(), lowest = Limits<ComputeType>::max();
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = 0, step = count < 256 ? 1 : 7; i < count; i += step) {
       const ComputeType value = candidates_[i].value;
       highest = std::max(highest, value);
       lowest = value > -infinity<ComputeType>() ? std::min(lowest, value) : lowest;
     }
-    const double last = count - 1, scale = last / std::max(double(highest) - lowest, 0.0);
+    const double last = bucket_count - 1;
+    const double scale =
+        std::min(last / std::max(0.5 * highest - 0.5 * lowest, 0.0), Limits<double>::max());
     return [=](const Item& item) {
-      return int64_t(std::min(last, (double(highest) - item.value) * scale));
+      return int64_t(std::max(0.0, std::min(last, (0.5 * highest - 0.5 * item.value) * scale)));
     };
   }
 
@@ -72,6 +84,7 @@ class CandidateSorter {
   static const Item* sort_by_insertion(Item* items, int64_t count) {
     for (int64_t i = 1; i < count; ++i) {
       const Item item = items[i];
+      if (item.value < items[i - 1].value) continue;
       int64_t j = i;
       for (; j > 0 && item.precedes(items[j - 1]); --j) items[j] = items[j - 1];
       items[j] = item;

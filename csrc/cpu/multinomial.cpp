@@ -66,13 +66,20 @@ class WeightSampler {
   void sample_with_keys(const RowCoordinates& row, const Row& weights) const {
     const int64_t class_count = params_.class_count, sample_count = params_.sample_count;
     ComputeType* remaining_weights = workspace_.loader.get_copy();
-    double total = 0;
-    int64_t positive_count = 0, zero_count = 0;
-    for (int64_t i = 0; i < class_count; ++i)
-      total += weights[i], positive_count += weights[i] > 0, zero_count += weights[i] == 0;
-    if ((positive_count + zero_count < class_count || !(total < infinity<double>())) &&
-        report_invalid_weight(row, weights))
-      return;
+    int64_t positive_count = 0, valid_count = 0;
+    double total = 0;  // For floats, whose sum cannot overflow, it is only their count.
+    for (int64_t segment = 0; segment < weights.get_segment_count(); ++segment) {
+      weights.for_each_vector(segment, [&](Vector w, int64_t) {
+        positive_count += std::popcount((w > Vector(0)).bits());
+        valid_count += std::popcount(((w >= Vector(0)) & (w < infinity<Vector>())).bits());
+      });
+      if constexpr (std::is_same_v<ComputeType, double>)
+        total += weights.sum_segment(segment, [](Vector w, int64_t) { return w; });
+    }
+    // The padding of the last vector counts as valid.
+    if (valid_count < ceil_div(class_count, Vector::kLaneCount) * Vector::kLaneCount)
+      return void(report_invalid_weight(row, weights));
+    if constexpr (std::is_same_v<ComputeType, float>) total = positive_count;
     if (!params_.check_distribution(row, 0, total)) return;
     if (positive_count < sample_count)
       return void(params_.check_distribution(row, positive_count, 0));
@@ -100,15 +107,23 @@ class WeightSampler {
   static void generate_keys(const ComputeType* weights, RandomStream random, int64_t begin,
                             int64_t end, Candidate<double>* candidates) {
     using Keys = Vec<double>;
-    constexpr int kBatchSize = 16;
+    constexpr int kBatchSize = 64;
     for (; begin < end; begin += kBatchSize) {
       const int size = std::min<int64_t>(kBatchSize, end - begin);
-      double uniforms[kBatchSize], keys[kBatchSize] = {};
-      for (int i = 0; i < kBatchSize; ++i) uniforms[i] = random.get_uniform(begin + i);
+      double uniforms[kBatchSize], keys[kBatchSize + Keys::kLaneCount];
+      generate_uniforms(random, begin, size, uniforms);
       std::copy_n(weights + begin, size, keys);
+      Keys(0).store(keys + size);
       for (int i = 0; i < size; i += Keys::kLaneCount) {
         const Keys exponential = -log_of_normal(maximum(Keys::load(uniforms + i), Keys(0x1p-54)));
-        (log(Keys::load(keys + i)) - log_of_normal(exponential)).store(keys + i);
+        const Keys weight = Keys::load(keys + i);
+        if constexpr (std::is_same_v<ComputeType, double>) {
+          (log(weight) - log_of_normal(exponential)).store(keys + i);
+        } else {
+          // The ratio cannot overflow, and its bits have the order of its logarithm.
+          const Keys key = Keys::from_bits((weight / exponential).bits() >> 11 | Keys(1).bits());
+          select(weight > Keys(0), key, -infinity<Keys>()).store(keys + i);
+        }
       }
       for (int i = 0; i < size; ++i) candidates[begin + i] = {keys[i], begin + i};
     }

@@ -101,6 +101,7 @@ inline constexpr int kMaxCdfClassesPerSample = 32;
 // Without replacement, a random key for each class is faster than a tree up to this ratio.
 inline constexpr int kMaxKeyedClassesPerSample = 24;
 // For fewer samples from a short row, a linear search costs less than building a guide table.
-inline constexpr int kMinGuidedSampleCount = 8;
+inline constexpr int kMinGuidedSampleCount = 32;
+inline constexpr int kMinVectorizedSampleCount = 4;
 
 }  // namespace torchext

@@ -106,6 +106,11 @@ inline __m256i _mm512_cvtepi32_epi16(__m512i a) {
   return __m256i(__builtin_convertvector(avx512::Int32x16(a), avx512::Uint16x16));
 }
 
+inline __m512i _mm512_mul_epu32(__m512i a, __m512i b) {
+  return avx512::generate_lanes<__m512i>(
+      [&](int i) { return uint64_t{uint32_t(a[i])} * uint32_t(b[i]); });
+}
+
 inline __m512 _mm512_cvtepi32_ps(__m512i a) {
   return __builtin_convertvector(avx512::Int32x16(a), __m512);
 }

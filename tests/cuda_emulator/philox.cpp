@@ -6,7 +6,7 @@
 // Replaces the four words of `counter` with the output.
 extern "C" __attribute__((visibility("default"))) void compute_philox(uint64_t key,
                                                                       uint32_t* counter) {
-  const auto output =
-      torchext::Philox::generate(key, {counter[0], counter[1], counter[2], counter[3]});
-  std::ranges::copy(output.word, counter);
+  uint32_t words[] = {counter[0], counter[1], counter[2], counter[3]};
+  torchext::apply_philox_rounds(words, uint32_t(key), uint32_t(key >> 32));
+  std::ranges::copy(words, counter);
 }

@@ -12,12 +12,20 @@ import torch
 import torchext
 import torchext.distributed
 import torchext.transformers
+import torchext.trl
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = {
     name: getattr(module, name)
-    for module in (torchext, torchext.nn, torchext.distributed, torchext.transformers)
+    for module in (
+        torchext,
+        torchext.nn,
+        torchext.distributed,
+        torchext.distributions,
+        torchext.transformers,
+        torchext.trl,
+    )
     for name in module.__all__
     if name != "nn"
 }
@@ -52,6 +60,7 @@ def test_code_in_the_docs(code, monkeypatch):
     try:
         exec(code, {})
     finally:
+        torchext.trl.unpatch_trainers()
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
 

@@ -78,6 +78,14 @@ def test_finetune():
 
 
 @pytest.mark.slow
+def test_dpo():
+    output = run_script("examples/dpo.py", "--steps=2", "--batch=2")
+    stock, fused = parse_numbers(r"held-out reward margin (\S+),", output)
+    assert fused > 0
+    torch.testing.assert_close(fused, stock, rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_distill():
     before, after = parse_numbers(
         r"held-out KL \w+: (\S+)", run_script("examples/distill.py", "--steps=4", "--length=16")

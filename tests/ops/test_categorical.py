@@ -1,7 +1,6 @@
 """`distributions.Categorical` against a float64 reference and against PyTorch's class."""
 
 import copy
-import doctest
 import math
 import pickle
 
@@ -12,7 +11,6 @@ from helpers.assertions import assert_close, assert_distribution, assert_values_
 from torch.distributions import Categorical as TorchCategorical
 from torch.distributions import Independent, MixtureSameFamily, Normal, kl_divergence
 
-import torchext
 from torchext.distributions import Categorical
 
 each_parameter = pytest.mark.parametrize("parameter", ["logits", "probs"])
@@ -341,10 +339,3 @@ def test_compiles_to_one_graph_with_validation(device, parameter, names):
     if device == "cpu":
         with pytest.raises(RuntimeError, match="must define a distribution"):
             compiled(torch.full_like(x, math.nan, requires_grad=True), parameter, options, True)
-
-
-def test_docstring_example():
-    (example,) = doctest.DocTestFinder(recurse=False).find(
-        Categorical, globs={"torch": torch, "torchext": torchext}
-    )
-    assert doctest.DocTestRunner().run(example)[:2] == (0, 4)

@@ -1,14 +1,27 @@
 """The Kullback-Leibler divergence from the log-probabilities of a few classes."""
 
 from math import inf
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext._ops.divergence import softmax_kl_div
-from torchext._routing import make_overridable
+from torchext._ops.divergence import (
+    DivergenceArguments,
+    DivergenceParams,
+    compute_divergence,
+    parse_divergence,
+)
+from torchext._records import LogitShaped, RecordLayout
+from torchext._routing import Rule, make_overridable, route
 from torchext._row_layout import RowLayout, raise_no_classes
 from torchext._validation import PerRowInt, Reduction, check_tensor, get_compute_dtype, to_bool
+
+
+class _TopKArguments(NamedTuple):
+    log_probs: LogitShaped
+    target_log_probs: LogitShaped
+    params: DivergenceParams
 
 
 def _append_remainder(log_probs: Tensor, dtype: torch.dtype) -> Tensor:
@@ -20,6 +33,26 @@ def _append_remainder(log_probs: Tensor, dtype: torch.dtype) -> Tensor:
     noise = variance.clamp_min(0) * torch.finfo(dtype).eps + torch.finfo(torch.float64).eps
     remainder = (1 - probs.sum(-1, keepdim=True)).clamp_min(noise)
     return torch.cat([log_probs.to(dtype), remainder.log().to(dtype)], -1)
+
+
+def _compute_top_k_divergence(arguments: _TopKArguments, is_reversed: bool) -> Tensor:
+    input, target, params = arguments
+    if input.dim() == 0:
+        raise_no_classes("log_probs", [])
+    layout = RowLayout(input, -1, "log_probs")
+    layout.check_same_shape("target_log_probs", target)
+    is_padding, dtype = target == -inf, get_compute_dtype(input, target)
+    if params.row_mask is not None:  # A NaN in a masked row must not reach its gradient.
+        layout.check_per_row_integers(row_mask=params.row_mask)
+        is_padding = is_padding | (layout.align_per_row("row_mask", params.row_mask) == 0)
+    input = _append_remainder(input.masked_fill(is_padding, -inf), dtype)
+    target = target if params.row_mask is None else target.masked_fill(is_padding, -inf)
+    return compute_divergence(
+        DivergenceArguments(input, _append_remainder(target, dtype), params), is_reversed
+    )
+
+
+_RULE = Rule(RecordLayout(_TopKArguments), _compute_top_k_divergence)
 
 
 @make_overridable
@@ -49,19 +82,15 @@ def top_k_kl_div(
     """
     check_tensor("log_probs", log_probs)
     check_tensor("target_log_probs", target_log_probs)
-    if log_probs.dim() == 0:
-        raise_no_classes("log_probs", [])
-    layout = RowLayout(log_probs, -1, "log_probs")
-    layout.check_same_shape("target_log_probs", target_log_probs)
-    dtype = get_compute_dtype(log_probs, target_log_probs)
-    is_padding = target_log_probs == -inf
-    if isinstance(row_mask, Tensor):  # A NaN in a masked row must not reach its gradient.
-        layout.check_per_row_integers(row_mask=row_mask)
-        is_padding = is_padding | (layout.align_per_row("row_mask", row_mask) == 0)
-    input, target = (
-        _append_remainder(x.masked_fill(is_padding, -inf), dtype)
-        for x in (log_probs, target_log_probs)
+    params, is_reversed = parse_divergence(
+        log_probs,
+        temperature=1.0,
+        softcap=None,
+        target_softcap=None,
+        row_mask=row_mask,
+        reduction=reduction,
+        beta=float(to_bool("reverse", reverse)),
     )
-    if to_bool("reverse", reverse):
-        input, target = target, input
-    return softmax_kl_div(input, target, dim=-1, row_mask=row_mask, reduction=reduction)
+    return route(
+        _RULE, _TopKArguments(log_probs, target_log_probs, params), is_reversed=is_reversed
+    )

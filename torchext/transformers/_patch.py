@@ -68,7 +68,8 @@ class _Patch:
             return args, kwargs
         if self._is_bypassed:
             warnings.warn(
-                "TRL computes this loss with its own head, not with the patch", stacklevel=2
+                "TRL computes this loss without patch_causal_lm: use torchext.trl.patch_trainers()",
+                stacklevel=2,
             )
             return args, kwargs
         labels = (

@@ -10,7 +10,7 @@ namespace torchext {
 
 template <class ComputeType>
 RowBatch<ComputeType>::RowBatch(const RowParams& params, RowCoordinates first, int count,
-                                int lane_count, const LabelBuckets& buckets)
+                                int lane_count, const LabelBuckets<ComputeType>& buckets)
     : params_(params),
       first_(first),
       size_(count),
@@ -19,6 +19,7 @@ RowBatch<ComputeType>::RowBatch(const RowParams& params, RowCoordinates first, i
   const int padded_count = (count + lane_count - 1) & -lane_count;
   temperatures_[0] = params.read_temperature(first);
   if (!has_uniform_temperature_) read_temperatures(padded_count);
+  has_plain_labels_ = vectorizes_labels() && are_labels_plain();
   is_all_valid_ = count == padded_count && try_stored_labels();
   if (is_all_valid_) return;
   labels_ = label_buffer_;
@@ -37,12 +38,29 @@ bool RowBatch<ComputeType>::try_stored_labels() {
   if (source.dtype != Dtype::kInt64 || source.row_strides[0] != 1) return false;
   const int64_t* stored = labels_ = source.get_pointer<int64_t>(get_offset(source, 0));
   for (int row = 0; row < size_; row += 8) prefetch(stored + row, kPerRowPrefetchDistanceBytes);
+  return are_in_range(stored, size_);
+}
+
+template <class ComputeType>
+bool RowBatch<ComputeType>::are_labels_plain() const {
+  const TensorRef &source = params_.labels, &mask = params_.row_mask;
+  bool is_plain = !mask.is_present() && mask.integer_constant && source.dtype == Dtype::kInt64 &&
+                  source.class_stride == 1;
+  for (int row = 0; is_plain && row < size_; ++row)
+    is_plain =
+        are_in_range(source.get_pointer<int64_t>(get_offset(source, row)), params_.label_count);
+  return is_plain;
+}
+
+// Whether every label is a class, and none is ignored.
+template <class ComputeType>
+bool RowBatch<ComputeType>::are_in_range(const int64_t* labels, int64_t count) const {
   // The sign bit is set for a label outside [0, vocab_size).
   const uint64_t last_class = params_.vocab_size - 1;
   uint64_t sign_bits = 0;
-  for (int row = 0; row < size_; ++row) sign_bits |= stored[row] | (last_class - stored[row]);
+  for (int64_t i = 0; i < count; ++i) sign_bits |= labels[i] | (last_class - labels[i]);
   return int64_t(sign_bits) >= 0 &&
-         (params_.ignore_index < 0 || !std::count(stored, stored + size_, params_.ignore_index));
+         (params_.ignore_index < 0 || !std::count(labels, labels + count, params_.ignore_index));
 }
 
 template <class ComputeType>
@@ -75,8 +93,8 @@ void RowBatch<ComputeType>::read_labels(int first, int count, int64_t k, int64_t
 }
 
 template <class ComputeType>
-void RowBatch<ComputeType>::read_row_labels(int row, int64_t k, int64_t count, int64_t* labels,
-                                            int64_t padded_count) const {
+void RowBatch<ComputeType>::copy_row_labels(int row, int64_t k, int count, int64_t* labels,
+                                            int padded_count) const {
   std::fill(labels + count, labels + padded_count, kNoLabel);
   const TensorRef &source = params_.labels, &mask = params_.row_mask;
   const int64_t offset = get_offset(source, row) + k * source.class_stride;
@@ -93,48 +111,59 @@ bool RowBatch<ComputeType>::read_int64_labels(int64_t offset, int64_t stride, in
   const int64_t* stored = params_.labels.get_pointer<int64_t>(offset);
   const int64_t ignore_index = params_.ignore_index, vocab_size = params_.vocab_size;
   int64_t has_invalid_label = 0;
+  const auto read = [&](int64_t step) __attribute__((always_inline)) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t label = stored[i * step];
+      has_invalid_label |= (label != ignore_index) & ((label < 0) | (label >= vocab_size));
+      labels[i] = label == ignore_index ? kNoLabel : label;
+    }
+  };
   for (int64_t i = 0; stride == 1 && i < count; i += 8)
     prefetch(stored + i, kPerRowPrefetchDistanceBytes);
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t label = stored[i * stride];
-    has_invalid_label |= (label != ignore_index) & ((label < 0) | (label >= vocab_size));
-    labels[i] = label == ignore_index ? kNoLabel : label;
-  }
+  stride == 1 ? read(1) : read(stride);  // The first loop vectorizes.
   return !has_invalid_label;
+}
+
+template <class ComputeType>
+template <class F>
+TORCHEXT_INLINE void RowBatch<ComputeType>::for_each_row_label(int row, const TensorRef* amounts,
+                                                               F f) const {
+  constexpr int kBlockSize = 256;
+  int64_t buffer[kBlockSize];
+  ComputeType values[kBlockSize];
+  const uint64_t class_count = params_.class_count, vocab_start = params_.vocab_start;
+  for (int64_t k = 0; k < params_.label_count; k += kBlockSize) {
+    const int size = std::min<int64_t>(kBlockSize, params_.label_count - k);
+    const int64_t* labels = read_row_labels(row, k, size, buffer, size);
+    if (amounts) {
+      const int64_t stride = amounts->class_stride;
+      gather(*amounts, {get_offset(*amounts, row) + k * stride, stride, size}, values);
+    }
+    for (int i = 0; i < size; ++i) {
+      if (labels[i] - vocab_start < class_count)
+        f(labels[i] - vocab_start, amounts ? values[i] : 0);
+    }
+  }
 }
 
 // A counting sort, which keeps equal labels in order.
 template <class ComputeType>
-void RowBatch<ComputeType>::fill_buckets() const {
-  const auto [tile_shift, tile_count, labels, all_bounds, all_entries] = buckets_;
-  const int64_t label_count = params_.label_count, vocab_start = params_.vocab_start;
-  const uint64_t class_count = params_.class_count, last_tile = tile_count - 1;
+void RowBatch<ComputeType>::fill_buckets(const TensorRef& amounts) const {
+  const int shift = buckets_.tile_shift;
+  const uint64_t tile_count = buckets_.tile_count;
+  const auto get_tile = [=](uint64_t index) { return std::min(index >> shift, tile_count - 1); };
   for (int row = 0; row < size_; ++row) {
-    read_row_labels(row, 0, label_count, labels, label_count);
     // bounds[tile + 1] is first the tile's beginning, and then advances to its end.
-    int64_t* bounds = all_bounds + row * (tile_count + 2);
+    int64_t* bounds = buckets_.bounds + row * (tile_count + 2);
+    auto* entries = buckets_.entries + row * params_.label_count;
     std::fill_n(bounds, tile_count + 2, 0);
-    uint64_t* entries = all_entries + row * label_count;
-    int64_t count = 0;
-    for (int64_t k = 0; k < label_count; ++k) {
-      const uint64_t index = labels[k] - vocab_start;
-      if (index >= class_count) continue;
-      if (last_tile == 0) {
-        entries[count++] = k << LabelBuckets::kOffsetBitCount | index;
-      } else {
-        ++bounds[std::min(index >> tile_shift, last_tile) + 2];
-      }
-    }
-    bounds[1] = count;
-    if (last_tile == 0) continue;
+    for_each_row_label(row, nullptr,
+                       [=](uint64_t index, ComputeType) { ++bounds[get_tile(index) + 2]; });
     std::partial_sum(bounds, bounds + tile_count + 1, bounds);
-    for (int64_t k = 0; k < label_count; ++k) {
-      const uint64_t index = labels[k] - vocab_start,
-                     tile = std::min(index >> tile_shift, last_tile);
-      if (index >= class_count) continue;
-      entries[bounds[tile + 1]++] =
-          k << LabelBuckets::kOffsetBitCount | (index - (tile << tile_shift));
-    }
+    for_each_row_label(row, &amounts, [=](uint64_t index, ComputeType amount) {
+      const uint64_t tile = get_tile(index);
+      entries[bounds[tile + 1]++] = {int(index - (tile << shift)), amount};
+    });
   }
 }
 
@@ -142,23 +171,22 @@ template <class ComputeType>
 void RowBatch<ComputeType>::add_at_labels(int row, int64_t first_class, int size,
                                           const TensorRef& amounts, ComputeType factor,
                                           ComputeType* values, int64_t stride) const {
-  const uint64_t only_entry = get_label_class_index(row) - first_class;
-  const uint64_t *begin = &only_entry, *end = begin + (only_entry < uint64_t(size));
-  if (buckets_.tile_count > 0) {
+  // `factor` is finite and not 0.
+  const auto add = [=](uint64_t offset, ComputeType amount) {
+    values[offset * stride] += amount * factor;
+  };
+  if (params_.label_count == 1) {
+    const uint64_t offset = get_label_class_index(row) - first_class;
+    if (offset < uint64_t(size))
+      add(offset, amounts.load_float<ComputeType>(get_offset(amounts, row)));
+  } else if (buckets_.tile_count == 0) {
+    for_each_row_label(row, &amounts, add);
+  } else {
     const int64_t* bounds =
         buckets_.bounds + row * (buckets_.tile_count + 2) + (first_class >> buckets_.tile_shift);
-    const uint64_t* entries = buckets_.entries + row * params_.label_count;
-    begin = entries + bounds[0], end = entries + bounds[1];
+    const auto* entries = buckets_.entries + row * params_.label_count;
+    for (int64_t i = bounds[0]; i < bounds[1]; ++i) add(entries[i].offset, entries[i].amount);
   }
-  if (begin == end) return;
-  dispatch_floating_dtype(amounts.dtype, [&]<class StorageType>(StorageType) {
-    const StorageType* stored = amounts.get_pointer<StorageType>(get_offset(amounts, row));
-    for (; begin < end; ++begin) {
-      const int64_t k = *begin >> LabelBuckets::kOffsetBitCount;
-      values[uint16_t(*begin) * stride] +=
-          multiply_or_zero(convert<ComputeType>(stored[k * amounts.class_stride]), factor);
-    }
-  });
 }
 
 // RowParams::read_label for int64 labels and dense byte masks, in loops that vectorize.
@@ -248,9 +276,11 @@ Vector RowBatch<ComputeType>::Accessor<Vector>::load_at_label(const TensorRef& o
   const int64_t row_stride = row_lane_ < 0 ? operand.row_strides[0] : 0,
                 class_stride = operand.class_stride;
   // Every label of a full vector is then a class of the operand.
-  const bool is_in_range = is_at_first_label() && batch_.is_all_valid_ &&
-                           params.labels.is_present() && params.vocab_start == 0 &&
-                           params.vocab_size <= params.class_count;
+  const bool is_in_range =
+      (is_at_first_label() ? batch_.is_all_valid_
+                           : batch_.has_plain_labels_ && size_ == Vector::kLaneCount) &&
+      params.labels.is_present() && params.vocab_start == 0 &&
+      params.vocab_size <= params.class_count;
   alignas(Vector) ComputeType lanes[Vector::kLaneCount];
   dispatch_floating_dtype(operand.dtype, [&]<class StorageType>(StorageType) {
     const StorageType* rows = operand.get_pointer<StorageType>(batch_.get_offset(operand, first_));

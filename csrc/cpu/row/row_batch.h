@@ -27,25 +27,26 @@ bool aliases_input(const Op& op, const TensorRef& output) {
 
 // The labels of each row of a batch, in the order of their tiles, so that a tile reads only its
 // own.
+template <class ComputeType>
 struct LabelBuckets {
-  static constexpr int kOffsetBitCount = 16;
+  struct Entry {
+    int offset;  // In its tile.
+    ComputeType amount;
+  };
 
   LabelBuckets() = default;
   LabelBuckets(BumpAllocator& allocator, int64_t row_count, int64_t label_count, int tile_size,
                int64_t tile_count)
       : tile_shift(std::countr_zero(unsigned(tile_size))),
         tile_count(tile_count),
-        labels(allocator.allocate<int64_t>(label_count)),
         bounds(allocator.allocate<int64_t>(row_count * (tile_count + 2))),
-        entries(allocator.allocate<uint64_t>(row_count * label_count)) {}
+        entries(allocator.allocate<Entry>(row_count * label_count)) {}
 
   int tile_shift = 0;
-  int64_t tile_count = 0;     // It is 0 for a call without buckets.
-  int64_t* labels = nullptr;  // Of one row at a time.
+  int64_t tile_count = 0;  // It is 0 for a call with one tile or one label a row.
   int64_t* bounds =
       nullptr;  // For each row, where each tile's entries begin, and the last ones end.
-  // An entry is the label's index in its row, and then the bits of its offset in its tile.
-  uint64_t* entries = nullptr;
+  Entry* entries = nullptr;
 };
 
 template <class ComputeType>
@@ -53,7 +54,7 @@ class RowBatch {
  public:
   // The labels and temperatures are read and checked here, once, and padded to whole vectors.
   RowBatch(const RowParams& params, RowCoordinates first, int count, int lane_count,
-           const LabelBuckets& buckets);
+           const LabelBuckets<ComputeType>& buckets);
 
   const RowParams& get_params() const { return params_; }
   int get_size() const { return size_; }
@@ -92,8 +93,8 @@ class RowBatch {
     return Vector::load(lanes);
   }
 
-  // Call this before add_at_labels, if a row has several labels.
-  void fill_buckets() const;
+  // Call this before add_at_labels with the same `amounts`, if there are buckets.
+  void fill_buckets(const TensorRef& amounts) const;
 
   // For each of the row's labels in the tile of `size` classes from first_class on, adds `factor`
   // times its amount to values[stride * its offset in the tile].
@@ -126,6 +127,7 @@ class RowBatch {
     TORCHEXT_INLINE Vector is_valid_row() const {
       if (is_at_first_label())
         return batch_.is_all_valid_ ? Vector(1) : Vector::load(batch_.is_valid_ + first_);
+      if (batch_.has_plain_labels_ && size_ == Vector::kLaneCount) return Vector(1);
       alignas(Vector) ComputeType lanes[Vector::kLaneCount];
       convert_to_flags(labels_, Vector::kLaneCount, lanes);
       return Vector::load(lanes);
@@ -184,9 +186,10 @@ class RowBatch {
         Accessor label = *this;
         for (; label.k_ < label_count; label.k_ += is_vectorized ? Vector::kLaneCount : 1) {
           if (is_vectorized) {
-            label.row_lane_ = lane, label.first_ = first_ + lane, label.labels_ = labels;
+            label.row_lane_ = lane, label.first_ = first_ + lane;
             label.size_ = std::min<int64_t>(Vector::kLaneCount, label_count - label.k_);
-            batch_.read_row_labels(label.first_, label.k_, label.size_, labels, Vector::kLaneCount);
+            label.labels_ = batch_.read_row_labels(label.first_, label.k_, label.size_, labels,
+                                                   Vector::kLaneCount);
           } else if (label.k_ > 0) {
             batch_.read_labels(first_, size_, label.k_, labels, Vector::kLaneCount);
             label.labels_ = labels;
@@ -246,8 +249,23 @@ class RowBatch {
   // They read the k-th label of `count` rows, and `count` labels of one row from its k-th on. Both
   // pad with kNoLabel.
   void read_labels(int first, int count, int64_t k, int64_t* labels, int padded_count) const;
-  void read_row_labels(int row, int64_t k, int64_t count, int64_t* labels,
-                       int64_t padded_count) const;
+  void copy_row_labels(int row, int64_t k, int count, int64_t* labels, int padded_count) const;
+
+  // Returns the labels in their tensor if possible, and otherwise in `buffer`.
+  TORCHEXT_INLINE const int64_t* read_row_labels(int row, int64_t k, int count, int64_t* buffer,
+                                                 int padded_count) const {
+    if (has_plain_labels_ && count == padded_count)
+      return params_.labels.template get_pointer<int64_t>(get_offset(params_.labels, row) + k);
+    copy_row_labels(row, k, count, buffer, padded_count);
+    return buffer;
+  }
+
+  // Calls f(a label's index among these classes, its amount) for each of the row's labels that is.
+  // Without `amounts`, they are 0.
+  template <class F>
+  void for_each_row_label(int row, const TensorRef* amounts, F f) const;
+  bool are_labels_plain() const;
+  bool are_in_range(const int64_t* labels, int64_t count) const;
   bool read_int64_labels(int64_t offset, int64_t stride, int64_t count, int64_t* labels) const;
   bool read_contiguous_labels(int first, int count, int64_t k, int64_t* labels) const;
   bool try_stored_labels();
@@ -256,8 +274,10 @@ class RowBatch {
   RowCoordinates first_;
   int size_;
   bool has_uniform_temperature_, is_all_valid_;
+  // Whether each row has many adjacent int64 labels, and all are valid.
+  bool has_plain_labels_;
   const int64_t* labels_;
-  const LabelBuckets& buckets_;
+  const LabelBuckets<ComputeType>& buckets_;
   alignas(64) ComputeType temperatures_[kMaxBatchSize<ComputeType>];
   alignas(64) ComputeType is_valid_[kMaxBatchSize<ComputeType>];
   alignas(64) int64_t label_buffer_[kMaxBatchSize<ComputeType>];

@@ -67,6 +67,11 @@ class RowKernel {
  private:
   static constexpr bool kAddsAtLabels = requires(Op op) { op.sorted_labels; };
 
+  static bool needs_buckets(const Op& op) {
+    if constexpr (kAddsAtLabels) return op.label_count > 1 && op.grad_log_prob.is_present();
+    return false;
+  }
+
   struct Workspace {
     Workspace(BumpAllocator& allocator, const RowKernel& kernel) {
       const Op& op = kernel.op_;
@@ -75,7 +80,7 @@ class RowKernel {
       states = allocator.allocate<State>(state_count);
       map_sums = Op::kMapSumCount ? allocator.allocate<MapSums>(state_count) : nullptr;
       cache = cache_size ? allocator.allocate<ComputeType>(cache_size) : nullptr;
-      if (kAddsAtLabels && op.label_count > 1) {
+      if (needs_buckets(op) && kernel.tile_count_ > 1) {
         buckets = {allocator, std::min(kernel.batch_size_, op.sizes[0]), op.label_count,
                    Schedule::kTileClassCount, kernel.tile_count_};
       }
@@ -91,7 +96,7 @@ class RowKernel {
     MapSums* map_sums;
     ComputeType* cache;  // Null if the schedule caches nothing between the two passes.
     ComputeType* tile = nullptr;
-    LabelBuckets buckets;
+    LabelBuckets<ComputeType> buckets;
   };
 
   static ComputeType* get_tile_buffer() {
@@ -120,7 +125,9 @@ class RowKernel {
       }
       op_.finish_row(accessor, rows[i], *states);
     }
-    if (kAddsAtLabels && workspace.buckets.tile_count > 0) batch.fill_buckets();
+    if constexpr (kAddsAtLabels) {
+      if (workspace.buckets.tile_count > 0) batch.fill_buckets(op_.grad_log_prob);
+    }
     if constexpr (Op::kHasMapPass) run_pass<&RowKernel::map_tiles>(schedule, rows, workspace);
     if constexpr (Op::kMapSumCount > 0) {
       if (!op_.needs_map_sums()) return;

@@ -5,8 +5,8 @@
 #include <bit>
 
 #include "cpu/parallel.h"
+#include "cpu/sampling/uniforms.h"
 #include "cpu/workspace.h"
-#include "math/sampling/philox.h"
 
 namespace torchext {
 
@@ -40,18 +40,29 @@ class Cdf {
     const double total = sums_[class_count_ - 1];
     // Rounding can raise a target to the total only if that is subnormal.
     const double max_target = std::bit_cast<double>(std::bit_cast<int64_t>(total) - 1);
-    const auto get_target = [=](int64_t sample_index) {
-      return std::min(random.get_uniform(sample_index) * total, max_target);
+    const auto get_target = [=](double uniform) { return std::min(uniform * total, max_target); };
+    const auto search_linearly = [&](double uniform) {
+      const double target = get_target(uniform);
+      int64_t index = 0;
+      for (int64_t i = 0; i < class_count_; ++i) index += sums_[i] <= target;
+      return index;
     };
-    if (class_count_ <= kMaxShortCdfClassCount && count < kMinGuidedSampleCount) {
-      for (int64_t sample_index = 0; sample_index < count; ++sample_index) {
-        const double target = get_target(sample_index);
-        int index = 0;
-        for (int i = 0; i < class_count_; ++i) index += sums_[i] <= target;
-        on_sample(sample_index, index);
-      }
+    if (class_count_ <= kMaxShortCdfClassCount && count < kMinVectorizedSampleCount) {
+      for (int64_t i = 0; i < count; ++i) on_sample(i, search_linearly(random.get_uniform(i)));
       return;
     }
+    const auto sample_batches = [&](auto search) {
+      parallel_for(count, is_split ? kCdfSampleCost : 0, [&](int64_t begin, int64_t end) {
+        constexpr int kBatchSize = 64;
+        for (double uniforms[kBatchSize]; begin < end; begin += kBatchSize) {
+          const int size = std::min<int64_t>(kBatchSize, end - begin);
+          generate_uniforms(random, begin, size, uniforms);
+          for (int i = 0; i < size; ++i) on_sample(begin + i, search(uniforms[i]));
+        }
+      });
+    };
+    if (class_count_ <= kMaxShortCdfClassCount && count < kMinGuidedSampleCount)
+      return sample_batches(search_linearly);
     // The guide table has, for each of `class_count_` equal buckets of the total, the first class
     // that can hold a target in it. A search from there takes one step on average.
     const double buckets_per_weight = std::min(class_count_ / total, Limits<double>::max());
@@ -62,21 +73,12 @@ class Cdf {
     for (int64_t i = class_count_; i-- > 0;) guide_table_[get_bucket(sums_[i])] = i;
     for (int64_t i = class_count_; i-- > 0;)
       guide_table_[i] = std::min(guide_table_[i], guide_table_[i + 1]);
-    parallel_for(count, is_split ? kCdfSampleCost : 0, [&](int64_t begin, int64_t end) {
-      // The generator vectorizes if it runs separately from the search.
-      constexpr int kBatchSize = 64, kVectorSize = 16;
-      for (; begin < end; begin += kBatchSize) {
-        const int size = std::min<int64_t>(kBatchSize, end - begin);
-        double targets[kBatchSize];
-        for (int i = 0; i < ((size + kVectorSize - 1) & -kVectorSize); ++i)
-          targets[i] = get_target(begin + i);
-        for (int i = 0; i < size; ++i) {
-          int64_t index = guide_table_[get_bucket(targets[i])];
-          index += sums_[index] <= targets[i];
-          while (sums_[index] <= targets[i]) ++index;
-          on_sample(begin + i, index);
-        }
-      }
+    sample_batches([&](double uniform) {
+      const double target = get_target(uniform);
+      int64_t index = guide_table_[get_bucket(target)];
+      index += sums_[index] <= target;
+      while (sums_[index] <= target) ++index;
+      return index;
     });
   }
 

@@ -34,6 +34,12 @@ void sample_argmax(const LogitSamplingParams& params, ShortRows<ComputeType>& ro
   alignas(Vector) ComputeType maxima[Vector::kLaneCount], indices[Vector::kLaneCount];
   row_max.store(maxima), argmax.store(indices);
   const StridedSpan span = rows.get_span(params.samples);
+  if (params.sample_count == 1 && params.samples.dtype == Dtype::kInt64 &&
+      !any(!(abs(row_max) < infinity<Vector>()))) {
+    int64_t* samples = params.samples.get_pointer<int64_t>(span.offset);
+    for (int lane = 0; lane < span.count; ++lane) samples[lane * span.stride] = int(indices[lane]);
+    return;
+  }
   for (int lane = 0; lane < span.count; ++lane) {
     const bool is_valid = abs(maxima[lane]) < infinity<ComputeType>() ||
                           params.check_distribution(rows.get_coordinates(lane), maxima[lane]);
@@ -68,9 +74,12 @@ class ShortRowSampler {
     if (p < 1) {
       double total = 0;
       for (int rank = 0; rank <= last_rank_; ++rank) total += get_weight(rank);
-      for (double removable_weight = total - p * total;
-           last_rank_ > 0 && (removable_weight -= get_weight(last_rank_)) >= 0;)
-        --last_rank_;
+      // An early exit would be mispredicted.
+      double removable_weight = total - p * total;
+      int removed_count = 0;
+      for (int rank = last_rank_; rank > 0; --rank)
+        removed_count += (removable_weight -= get_weight(rank)) >= 0;
+      last_rank_ -= removed_count;
     }
     return {rows_.logits.at[get_class_index(last_rank_)][lane_], 1};
   }
