@@ -15,6 +15,7 @@ enum class DataError : uint8_t {
   kLength,
   kDraftToken,
   kBiasIndex,
+  kSupport,
   kPromptLength,
   kRepetitionPenalty,
   kPresencePenalty,
@@ -39,6 +40,8 @@ constexpr const char* get_error_message(DataError error) {
       return "lengths must be in [0, class_count]";
     case DataError::kBiasIndex:
       return "bias_index must be below class_count";
+    case DataError::kSupport:
+      return "support must be below class_count";
     case DataError::kPromptLength:
       return "prompt_lengths must be in [0, token_ids.shape[-1]]";
     case DataError::kRepetitionPenalty:

@@ -79,6 +79,8 @@ inline constexpr int kMaxBatchPrefetchClassCount = 256;
 // With this many adjacent labels in a row, a vector has one row's labels instead of one label of
 // several rows.
 inline constexpr int kMinVectorizedLabelCount = 8;
+// Up to this ratio, a sum for each class is faster than sorting the labels by tile.
+inline constexpr int kMaxDenseClassesPerLabel = 4;
 
 // ShortRows, which takes one pass over the classes for each rank.
 

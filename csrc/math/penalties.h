@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/row_layout.h"
+#include "math/common/class_hash.h"
 
 namespace torchext {
 
@@ -28,11 +29,6 @@ struct Penalties {
            (presence * (history.generated_count > 0) + frequency * history.generated_count);
   }
 };
-
-// Fibonacci hashing, which spreads adjacent classes evenly over up to 2**32 slots.
-TORCHEXT_INLINE uint32_t hash_class(int64_t class_index, uint32_t slot_count) {
-  return uint64_t{uint32_t(class_index) * 0x9e3779b9u} * slot_count >> 32;
-}
 
 // `input` is updated in place.
 struct PenaltyParams : RowLayout {

@@ -106,8 +106,8 @@ def test_under_the_sanitizers(kernels, tmp_path):
     environment = {
         "LD_PRELOAD": " ".join(runtimes),
         # The last two make Python's many small allocations cheaper.
-        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:"
-        "quarantine_size_mb=16",
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:handle_sigill=1:"
+        "malloc_context_size=0:quarantine_size_mb=16",
     }
     if kernels == "emulator":
         environment["TORCHEXT_EMULATOR_LIBRARY"] = library

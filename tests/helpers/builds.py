@@ -32,9 +32,9 @@ def build_emulator():
 
 def build_sanitized_library(kernels):
     """`kernels` is "cpu" or "emulator"."""
-    flags = f"-Og -g1 {NO_FORCED_INLINING} -fsanitize=address,undefined -fno-sanitize-recover=all"
-    # These instrument every pointer, and AddressSanitizer reports an access through an invalid one.
-    flags += " -fno-sanitize=null,object-size,pointer-overflow,vptr"
+    # UBSan's traps compile faster than its messages, and AddressSanitizer prints their stack.
+    flags = f"-Og -g1 {NO_FORCED_INLINING} -fsanitize=address,undefined"
+    flags += " -fsanitize-undefined-trap-on-error"
     return make(f"{kernels}.so", BUILD / "sanitized", FLAGS=flags, ISA="-march=native")
 
 

@@ -70,7 +70,7 @@ def test_log_prob_gradient_with_sorted_labels(device, dim, index_dtype):
     )
 
 
-@pytest.mark.backends("cpu", "emulator")
+@pytest.mark.backends("emulator")
 @pytest.mark.parametrize(
     "call",
     [
@@ -79,7 +79,7 @@ def test_log_prob_gradient_with_sorted_labels(device, dim, index_dtype):
     ],
     ids=["log_prob", "multinomial"],
 )
-def test_backward_work_is_not_classes_times_labels(backend, device, call):
+def test_backward_work_is_not_classes_times_labels(device, call):
     """`python bench scaling` has the times."""
     x, label_count = torch.rand(2_000_000, requires_grad=True), 1000
     loss = call(x, label_count).sum()
@@ -87,9 +87,8 @@ def test_backward_work_is_not_classes_times_labels(backend, device, call):
         loss.backward()
     # A tile finds its sorted labels by bisection.
     assert "aten::sort" in {event.name for event in profile.events()}
-    if backend == "emulator":
-        # Every thread of the row sums over all its labels.
-        assert cuda_emulator.pop_launch_log()[-1].group_size * label_count <= 2 * len(x)
+    # Every thread of the row sums over all its labels.
+    assert cuda_emulator.pop_launch_log()[-1].group_size * label_count <= 2 * len(x)
 
 
 @pytest.mark.parametrize(

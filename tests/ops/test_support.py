@@ -80,6 +80,7 @@ def test_bfloat16_weight_gradient_is_summed_in_float32(device):
     assert_close(weight.grad[3], torch.full((8,), 1500.0, dtype=torch.float64))
 
 
+@pytest.mark.usefixtures("fused_head")
 def test_work_follows_the_entries(device):
     x, weight, _, _ = make_linear_inputs((16,), class_count=2000)
     support = F.pad(torch.arange(64).view(16, 4), (0, 252), value=-1)

@@ -24,11 +24,11 @@ from torchext._autograd import (
 from torchext._linear.arguments import HeadArguments
 from torchext._linear.chunks import get_default_chunk_size
 from torchext._linear.head import Head, HeadGradients, Names
+from torchext._linear.unfused import MIN_CLASSES_PER_ENTRY
 from torchext._operator import Operator
 from torchext._records import OutputMask, RowShaped, SymInt
 from torchext._torch_compat import get_fast_apply, is_real_tensor
 
-_MIN_CLASSES_PER_ENTRY = 32  # With fewer, a matmul over all classes is faster.
 # Of the weights that are gathered at once. A CPU keeps them in L2, and a GPU needs few launches.
 _CPU_BLOCK_ELEMENTS, _GPU_BLOCK_ELEMENTS = 2**18, 2**26
 
@@ -65,7 +65,7 @@ class _Entries:
             self._row_count, class_count
         )
         self._is_dense = not self._head.weight.numel() or (
-            len(self._positions) * _MIN_CLASSES_PER_ENTRY > self._row_count * class_count
+            len(self._positions) * MIN_CLASSES_PER_ENTRY > self._row_count * class_count
         )
 
     def count_flops(self) -> int:

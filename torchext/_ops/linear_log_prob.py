@@ -25,19 +25,23 @@ from torchext._linear.kernel import (
     make_placeholder_rows,
 )
 from torchext._linear.support_logits import SUPPORT_LOGITS, SupportArguments
+from torchext._linear.unfused import compute_small_logits
 from torchext._ops.cross_entropy_operators import (
     CROSS_ENTROPY,
     CrossEntropyArguments,
     CrossEntropyParams,
 )
+from torchext._ops.find_support import find_support
 from torchext._ops.log_prob import (
     LOG_PROB,
     LOG_PROB_BACKWARD_INPLACE,
     LogProbArguments,
     LogProbBackwardArguments,
     LogProbParams,
+    LogProbSupportArguments,
+    compute_from_support_logits,
     compute_log_prob,
-    compute_log_prob_of_support,
+    compute_over_support,
     decompose_log_prob,
     flatten_index,
     parse_log_prob,
@@ -48,7 +52,6 @@ from torchext._routing import Rule, make_overridable, route
 from torchext._row_statistics import RowOutputs, unpack_row_statistics
 from torchext._sharding.collectives import VocabShard
 from torchext._sharding.kernels import ShardParams
-from torchext._support import parse_support
 from torchext._validation import NONE, PerRow, check_tensor
 
 _PARAMS_LAYOUT = RecordLayout(LogProbParams)
@@ -208,12 +211,16 @@ def compute_log_prob_over_support(
     skip_padding: bool,
     chunk_size: int = 0,
 ) -> Any:
-    layout = make_logit_layout(Head(head))
-    layout.check_per_row_floats(temperature=params.temperature_tensor)
-    index = flatten_index(layout.input, params.index, -1)
-    parsed = parse_support(layout, support, index, params.ignore_index)
-    logits = SUPPORT_LOGITS(SupportArguments(head, parsed.classes, skip_padding, chunk_size))
-    return compute_log_prob_of_support(logits, params, parsed)
+    logits = None if chunk_size else compute_small_logits(head, support)
+    if logits is not None:
+        return compute_over_support(LogProbSupportArguments(logits, support, params))
+    logits = Head(head).make_placeholder_logits()
+    found = find_support(
+        logits, support, flatten_index(logits, params.index, -1), params.ignore_index
+    )
+    classes = found.classes.masked_fill(found.is_padding, -1)
+    logits = SUPPORT_LOGITS(SupportArguments(head, classes, skip_padding, chunk_size))
+    return compute_from_support_logits(logits, params, found)
 
 
 _RULE = Rule(LINEAR_LOG_PROB.layout, _compute_log_prob, can_shard_classes=True)

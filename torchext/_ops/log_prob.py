@@ -1,5 +1,6 @@
 """Log-probabilities of indexed classes, and entropy."""
 
+from math import inf
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
@@ -23,6 +24,7 @@ from torchext._decompositions import (
     make_row_mask,
 )
 from torchext._operator import Operator
+from torchext._ops.find_support import Support, find_support
 from torchext._ops.reduce_targets import get_checked_input
 from torchext._records import (
     LogitShaped,
@@ -38,7 +40,6 @@ from torchext._row_layout import RowLayout, allocate_gradients
 from torchext._sharding.collectives import VocabShard
 from torchext._sharding.kernels import ShardParams
 from torchext._sharding.loss import compute_shard_loss
-from torchext._support import Support, parse_support
 from torchext._torch_compat import get_fast_apply
 from torchext._validation import (
     PerRow,
@@ -85,7 +86,7 @@ class LogProbArguments(NamedTuple):
     params: LogProbParams
 
 
-class _SupportArguments(NamedTuple):
+class LogProbSupportArguments(NamedTuple):
     logits: LogitShaped
     support: RowShaped
     params: LogProbParams
@@ -261,34 +262,42 @@ def compute_log_prob(arguments: LogProbArguments, shard: VocabShard | None = Non
     return (log_probs, entropy) if params.return_entropy else log_probs
 
 
-def compute_log_prob_of_support(logits: Tensor, params: LogProbParams, support: Support) -> Any:
-    """The same, from the logits of `support.classes` in their shape."""
+def compute_from_support_logits(logits: Tensor, params: LogProbParams, support: Support) -> Any:
+    """The same from the logits of `support.classes`, in their shape. `params.dim` is last."""
     index: Any = params.index
-    logits, positions = (
-        x.movedim(-1, params.dim) for x in (support.mask_logits(logits), support.index)
-    )
-    params = params._replace(index=positions, ignore_index=-1)
+    logits = logits.masked_fill(support.is_padding, -inf)
+    params = params._replace(index=support.positions, dim=-1, ignore_index=-1)
     log_probs, entropy, _ = LOG_PROB.dispatch((logits,) + params[:])
-    log_probs = support.mask_log_probs(log_probs.movedim(params.dim, -1)).movedim(-1, params.dim)
-    log_probs = log_probs.reshape(index.shape)
+    log_probs = log_probs.masked_fill(support.is_excluded, -inf).view(index.shape)
     return (log_probs, entropy) if params.return_entropy else log_probs
 
 
-def _compute_over_support(arguments: _SupportArguments) -> Any:
+def compute_over_support(arguments: LogProbSupportArguments) -> Any:
     logits, classes, params = arguments
-    layout = RowLayout(logits, params.dim, "logits")
-    layout.check_per_row_floats(temperature=params.temperature_tensor)
-    index = flatten_index(logits, params.index, params.dim)
-    support = parse_support(layout, classes, index, params.ignore_index)
-    logits = torch.atleast_1d(logits).movedim(layout.dim, -1)
-    logits = logits if layout.class_count else logits.sum(-1, keepdim=True)
-    return compute_log_prob_of_support(
-        logits.gather(-1, support.classes.clamp_min(0)), params, support
+    if params.dim in (-1, logits.ndim - 1):
+        index = flatten_index(logits, params.index, params.dim)
+        support = find_support(logits, classes, index, params.ignore_index)
+        logits = logits if logits.ndim else logits[None]
+        logits = logits if logits.shape[-1] else logits.sum(-1, keepdim=True)  # Padding reads one.
+        return compute_from_support_logits(logits.gather(-1, support.classes), params, support)
+    _infer_outputs(LogProbArguments(logits, params))  # Its errors have the caller's shapes.
+
+    def move_classes(tensor: Any, source: int, destination: int) -> Any:
+        has_classes = tensor is not None and tensor.ndim == logits.ndim
+        return tensor.movedim(source, destination) if has_classes else tensor
+
+    moved_logits, index, temperature = (
+        move_classes(x, params.dim, -1) for x in (logits, params.index, params.temperature_tensor)
     )
+    moved_params = params._replace(index=index, temperature_tensor=temperature, dim=-1)
+    result = compute_over_support(LogProbSupportArguments(moved_logits, classes, moved_params))
+    if params.return_entropy:
+        return move_classes(result[0], -1, params.dim), result[1]
+    return move_classes(result, -1, params.dim)
 
 
 _RULE = Rule(LOG_PROB.layout, compute_log_prob, can_shard_classes=True)
-_SUPPORT_RULE = Rule(RecordLayout(_SupportArguments), _compute_over_support)
+_SUPPORT_RULE = Rule(RecordLayout(LogProbSupportArguments), compute_over_support)
 
 
 class _Keywords(TypedDict, total=False):
@@ -348,7 +357,7 @@ def log_prob(
     params = parse_log_prob(logits, index, dim, temperature, softcap, ignore_index, return_entropy)
     if support is not None:
         check_tensor("support", support)
-        return route(_SUPPORT_RULE, _SupportArguments(logits, support, params))
+        return route(_SUPPORT_RULE, LogProbSupportArguments(logits, support, params))
     arguments = make_record(LogProbArguments, (logits, params))
     return compute_log_prob(arguments) if type(logits) is Tensor else route(_RULE, arguments)
 

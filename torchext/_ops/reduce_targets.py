@@ -1,6 +1,6 @@
 """Checks per-row data without reading the logits, for chunked operators and decompositions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ _CHECK_DATA.register_batching_rule(
 )
 
 
-def check_data(
+def get_checked_input(
     layout: RowLayout,
     *,
     index: Tensor | None = None,
@@ -58,11 +58,16 @@ def check_data(
     lengths: Tensor | None = None,
     ignore_index: int = -1,
 ) -> Tensor:
-    """Reject the same data as the kernels do, and return 1. A compiler removes an unused result."""
+    """Reject the same data as the kernels do, and return `layout.input`.
+
+    The result depends on the check, so that a compiler cannot remove it.
+    """
+    if index is None and temperature_tensor is None and lengths is None:
+        return layout.input
     layout.check_per_row_floats(temperature=temperature_tensor)
     layout.check_per_row_integers(row_mask=row_mask, lengths=lengths)
     if is_traced_for_onnx(layout.input):  # ONNX has no assertions.
-        return layout.input.new_ones(())
+        return layout.input
     arguments = TargetArguments(
         input=torch.atleast_1d(layout.input),
         target=index,
@@ -72,11 +77,4 @@ def check_data(
         dim=layout.dim,
         ignore_index=ignore_index,
     )
-    return _CHECK_DATA(arguments)
-
-
-def get_checked_input(layout: RowLayout, **data: Any) -> Tensor:
-    """Return `layout.input`, as a function of `check_data` with these keywords."""
-    if all(data.get(name) is None for name in ("index", "temperature_tensor", "lengths")):
-        return layout.input
-    return layout.input * check_data(layout, **data)
+    return layout.input * _CHECK_DATA(arguments)

@@ -1,58 +1,134 @@
 """The Kullback-Leibler divergence from the log-probabilities of a few classes."""
 
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchext._ops.divergence import (
-    DivergenceArguments,
-    DivergenceParams,
-    compute_divergence,
-    parse_divergence,
+from torchext._autograd import (
+    BackwardCall,
+    Gradients,
+    compute_vjp,
+    is_backward_differentiated,
+    run_and_save,
 )
-from torchext._records import LogitShaped, RecordLayout
+from torchext._decompositions import make_row_mask, reduce_losses
+from torchext._operator import Operator
+from torchext._records import LogitShaped, OutputMask, PerRowTensor, Values
 from torchext._routing import Rule, make_overridable, route
-from torchext._row_layout import RowLayout, raise_no_classes
-from torchext._validation import PerRowInt, Reduction, check_tensor, get_compute_dtype, to_bool
+from torchext._row_layout import RowLayout, allocate_gradients, raise_no_classes
+from torchext._torch_compat import get_fast_apply
+from torchext._validation import (
+    PerRowInt,
+    Reduction,
+    check_tensor,
+    get_compute_dtype,
+    parse_reduction,
+    to_bool,
+    to_integer_tensor,
+)
+
+_MIN_REMAINDER = 1e-30
 
 
 class _TopKArguments(NamedTuple):
     log_probs: LogitShaped
     target_log_probs: LogitShaped
-    params: DivergenceParams
+    row_mask: PerRowTensor | None
+    dim: int
+    reduction: int
+    is_reversed: bool
 
 
-def _append_remainder(log_probs: Tensor, dtype: torch.dtype) -> Tensor:
-    """Append the log-probability of all other classes together."""
-    probs = log_probs.double().exp()
-    # Below the rounding error of the log-probabilities, the remainder is noise, by which its
-    # gradient would divide. That error is proportional to the sum of p * (1 - p).
-    variance = (probs.detach() * (1 - probs.detach())).sum(-1, keepdim=True)
-    noise = variance.clamp_min(0) * torch.finfo(dtype).eps + torch.finfo(torch.float64).eps
-    remainder = (1 - probs.sum(-1, keepdim=True)).clamp_min(noise)
-    return torch.cat([log_probs.to(dtype), remainder.log().to(dtype)], -1)
+class _Outputs(NamedTuple):
+    loss: Tensor
+    saved_statistics: Tensor | None = None
 
 
-def _compute_top_k_divergence(arguments: _TopKArguments, is_reversed: bool) -> Tensor:
-    input, target, params = arguments
-    if input.dim() == 0:
+class _BackwardArguments(NamedTuple):
+    saved_statistics: Tensor
+    grad_output: Tensor
+    output_mask: OutputMask
+    forward: _TopKArguments
+
+
+class _Gradients(NamedTuple):
+    log_probs: Tensor | None
+    target_log_probs: Tensor | None
+
+
+def _check_tensors(arguments: _TopKArguments) -> RowLayout:
+    if arguments.log_probs.dim() == 0:
         raise_no_classes("log_probs", [])
-    layout = RowLayout(input, -1, "log_probs")
-    layout.check_same_shape("target_log_probs", target)
-    is_padding, dtype = target == -inf, get_compute_dtype(input, target)
-    if params.row_mask is not None:  # A NaN in a masked row must not reach its gradient.
-        layout.check_per_row_integers(row_mask=params.row_mask)
-        is_padding = is_padding | (layout.align_per_row("row_mask", params.row_mask) == 0)
-    input = _append_remainder(input.masked_fill(is_padding, -inf), dtype)
-    target = target if params.row_mask is None else target.masked_fill(is_padding, -inf)
-    return compute_divergence(
-        DivergenceArguments(input, _append_remainder(target, dtype), params), is_reversed
-    )
+    layout = RowLayout(arguments.log_probs, arguments.dim, "log_probs")
+    layout.check_same_shape("target_log_probs", arguments.target_log_probs)
+    layout.check_per_row_integers(row_mask=arguments.row_mask)
+    return layout
 
 
-_RULE = Rule(RecordLayout(_TopKArguments), _compute_top_k_divergence)
+def _infer_outputs(arguments: _TopKArguments) -> _Outputs:
+    dtype = get_compute_dtype(arguments.log_probs, arguments.target_log_probs)
+    return _Outputs(*_check_tensors(arguments).allocate_loss(arguments.reduction, 1, dtype))
+
+
+def _infer_gradients(arguments: _BackwardArguments) -> _Gradients:
+    like = arguments.forward.log_probs, arguments.forward.target_log_probs
+    return _Gradients(*allocate_gradients(arguments.output_mask, like=like, dim=-1))
+
+
+_TOP_K_KL_DIV = Operator("top_k_kl_div", _TopKArguments, _Outputs, _infer_outputs)
+_BACKWARD = Operator(
+    "top_k_kl_div_backward", _BackwardArguments, _Gradients, _infer_gradients, is_backward=True
+)
+
+
+def _compute_remainder(log_probs: Tensor) -> Tensor:
+    """See TopKKlDiv in the C++. The lower bound does not change the gradient."""
+    is_large = log_probs.exp() > 0.5
+    terms = torch.where(is_large, log_probs.expm1(), log_probs.exp())
+    remainder = (1 - is_large.sum(-1, keepdim=True)) - terms.sum(-1, keepdim=True)
+    error = terms.detach().abs().sum(-1, keepdim=True) * torch.finfo(terms.dtype).eps
+    return remainder.detach().clamp_min(error + _MIN_REMAINDER) + (remainder - remainder.detach())
+
+
+def _decompose_top_k_kl_div(arguments: _TopKArguments) -> _Outputs:
+    layout, sides = _check_tensors(arguments), (arguments.target_log_probs, arguments.log_probs)
+    valid_rows, dtype = make_row_mask(layout, arguments.row_mask), get_compute_dtype(*sides)
+    is_padding = (arguments.target_log_probs == -inf) | ~valid_rows
+    sides = sides[::-1] if arguments.is_reversed else sides
+    log_p, log_q = (x.to(dtype).masked_fill(is_padding, -inf) for x in sides)
+    p_remainder, q_remainder = _compute_remainder(log_p), _compute_remainder(log_q)
+    losses = (log_p.exp() * (log_p - log_q).masked_fill(log_p.exp() == 0, 0)).sum(-1, keepdim=True)
+    losses = losses + p_remainder * (p_remainder.log() - q_remainder.log())
+    losses = losses - losses.detach().clamp_max(0)  # Rounding must not make it negative.
+    return _Outputs(reduce_losses(layout, losses, valid_rows, arguments.reduction))
+
+
+_BACKWARD_CALL = BackwardCall(_TOP_K_KL_DIV, _BACKWARD)
+
+
+class TopKKlDivFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *values: Any) -> Values:
+        return run_and_save(ctx, _TOP_K_KL_DIV, values)
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor, _: None) -> Gradients:
+        if is_backward_differentiated():
+            return compute_vjp(ctx, _decompose_top_k_kl_div, [grad_loss])
+        return _BACKWARD_CALL.compute_gradients(ctx, ctx.saved_tensors, grad_loss)
+
+
+_TOP_K_KL_DIV.register_gradient(get_fast_apply(TopKKlDivFunction), _decompose_top_k_kl_div)
+
+
+def _compute_loss(arguments: _TopKArguments) -> Tensor:
+    loss, _ = _TOP_K_KL_DIV.dispatch(arguments)
+    return loss
+
+
+_RULE = Rule(_TOP_K_KL_DIV.layout, _compute_loss)
 
 
 @make_overridable
@@ -82,15 +158,12 @@ def top_k_kl_div(
     """
     check_tensor("log_probs", log_probs)
     check_tensor("target_log_probs", target_log_probs)
-    params, is_reversed = parse_divergence(
+    arguments = _TopKArguments(
         log_probs,
-        temperature=1.0,
-        softcap=None,
-        target_softcap=None,
-        row_mask=row_mask,
-        reduction=reduction,
-        beta=float(to_bool("reverse", reverse)),
+        target_log_probs,
+        to_integer_tensor("row_mask", row_mask, log_probs),
+        dim=-1,
+        reduction=parse_reduction(reduction),
+        is_reversed=to_bool("reverse", reverse),
     )
-    return route(
-        _RULE, _TopKArguments(log_probs, target_log_probs, params), is_reversed=is_reversed
-    )
+    return route(_RULE, arguments)

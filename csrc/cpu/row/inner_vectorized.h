@@ -279,9 +279,14 @@ class InnerVectorized {
     TORCHEXT_INLINE void add_at_labels(const Ref&, const TensorRef& amounts, const Wide& factor,
                                        const SortedLabels&) {
       for (int row = 0; row < row_count_; ++row) {
-        schedule_.batch_.add_at_labels(row_ + row, first_class_, size_, amounts,
-                                       factor.parts[row].v[0],
-                                       values_[kOperandIndex<Op, Ref>].get_row(row), 1);
+        ComputeType* values = values_[kOperandIndex<Op, Ref>].get_row(row);
+        const ComputeType row_factor = factor.parts[row].v[0];
+        if (const ComputeType* sums = schedule_.batch_.get_amount_sums(row_ + row, first_class_)) {
+          for (int64_t c = 0; c < size_; ++c) values[c] += sums[c] * row_factor;
+        } else {
+          schedule_.batch_.add_at_labels(row_ + row, first_class_, size_, amounts, row_factor,
+                                         values, 1);
+        }
       }
     }
 

@@ -234,9 +234,15 @@ class OuterVectorized {
                                                                                  row_);
         return add_at_label(output, Vector(0), multiply_or_zero(accessor.load(amounts), factor));
       }
+      const Values values = values_[kOperandIndex<Op, Ref>];
+      if (const ComputeType* sums = schedule_.batch_.get_amount_sums(row_, first_class_)) {
+        for (int c = 0; c < size_; ++c)
+          (Vector::load(values.at(c)) + Vector::load(sums + c * kLaneCount) * factor)
+              .store(values.at(c));
+        return;
+      }
       alignas(Vector) ComputeType factors[kLaneCount];
       factor.store(factors);
-      const Values values = values_[kOperandIndex<Op, Ref>];
       for (int i = 0; i < row_count_; ++i) {
         schedule_.batch_.add_at_labels(row_ + i, first_class_, size_, amounts, factors[i],
                                        values.data + i, values.class_stride);

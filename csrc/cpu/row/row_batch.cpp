@@ -146,9 +146,19 @@ TORCHEXT_INLINE void RowBatch<ComputeType>::for_each_row_label(int row, const Te
   }
 }
 
-// A counting sort, which keeps equal labels in order.
+// Either way, the amounts of equal labels are added in their order.
 template <class ComputeType>
 void RowBatch<ComputeType>::fill_buckets(const TensorRef& amounts) const {
+  if (buckets_.sums) {
+    std::fill_n(buckets_.sums, buckets_.sum_count, 0);
+    for (int row = 0; row < size_; ++row) {
+      for_each_row_label(
+          row, &amounts,
+          [sums = get_amount_sums(row, 0), stride = buckets_.row_group_size](
+              uint64_t index, ComputeType amount) { sums[index * stride] += amount; });
+    }
+    return;
+  }
   const int shift = buckets_.tile_shift;
   const uint64_t tile_count = buckets_.tile_count;
   const auto get_tile = [=](uint64_t index) { return std::min(index >> shift, tile_count - 1); };

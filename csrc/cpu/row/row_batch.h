@@ -35,18 +35,31 @@ struct LabelBuckets {
   };
 
   LabelBuckets() = default;
-  LabelBuckets(BumpAllocator& allocator, int64_t row_count, int64_t label_count, int tile_size,
-               int64_t tile_count)
-      : tile_shift(std::countr_zero(unsigned(tile_size))),
-        tile_count(tile_count),
-        bounds(allocator.allocate<int64_t>(row_count * (tile_count + 2))),
-        entries(allocator.allocate<Entry>(row_count * label_count)) {}
+  // With `interleaves_rows`, a tile reads one class of several rows at once.
+  LabelBuckets(BumpAllocator& allocator, const RowParams& params, int64_t row_count, int tile_size,
+               int64_t tile_count, bool interleaves_rows)
+      : tile_shift(std::countr_zero(unsigned(tile_size))), tile_count(tile_count) {
+    if (params.class_count > kMaxDenseClassesPerLabel * params.label_count) {
+      bounds = allocator.allocate<int64_t>(row_count * (tile_count + 2));
+      entries = allocator.allocate<Entry>(row_count * params.label_count);
+      return;
+    }
+    if (interleaves_rows)
+      row_count = ceil_div(row_count, kStagedRowCount<ComputeType>) * kStagedRowCount<ComputeType>;
+    sum_count = row_count * params.class_count;
+    sums = allocator.allocate<ComputeType>(sum_count);
+    row_group_size = interleaves_rows ? kStagedRowCount<ComputeType> : 1;
+  }
 
   int tile_shift = 0;
   int64_t tile_count = 0;  // It is 0 for a call with one tile or one label a row.
-  int64_t* bounds =
-      nullptr;  // For each row, where each tile's entries begin, and the last ones end.
+  // For each row, where each tile's entries begin, and the last ones end.
+  int64_t* bounds = nullptr;
   Entry* entries = nullptr;
+  // With many labels, each class has the sum of its amounts instead. These are in the order of
+  // groups of rows, then classes, and then the rows of a group.
+  ComputeType* sums = nullptr;
+  int64_t sum_count = 0, row_group_size = 1;
 };
 
 template <class ComputeType>
@@ -100,6 +113,14 @@ class RowBatch {
   // times its amount to values[stride * its offset in the tile].
   void add_at_labels(int row, int64_t first_class, int size, const TensorRef& amounts,
                      ComputeType factor, ComputeType* values, int64_t stride) const;
+
+  // If it is not null, a tile adds these sums in place of calling add_at_labels.
+  ComputeType* get_amount_sums(int row, int64_t first_class) const {
+    const int64_t size = buckets_.row_group_size, lane = row & (size - 1);
+    return buckets_.sums
+               ? buckets_.sums + (row - lane) * params_.class_count + first_class * size + lane
+               : nullptr;
+  }
 
   // Prefetches the input at the next batch's labels.
   void prefetch_next_at_labels() const;

@@ -81,8 +81,12 @@ class RowKernel {
       map_sums = Op::kMapSumCount ? allocator.allocate<MapSums>(state_count) : nullptr;
       cache = cache_size ? allocator.allocate<ComputeType>(cache_size) : nullptr;
       if (needs_buckets(op) && kernel.tile_count_ > 1) {
-        buckets = {allocator, std::min(kernel.batch_size_, op.sizes[0]), op.label_count,
-                   Schedule::kTileClassCount, kernel.tile_count_};
+        buckets = {allocator,
+                   op,
+                   std::min(kernel.batch_size_, op.sizes[0]),
+                   Schedule::kTileClassCount,
+                   kernel.tile_count_,
+                   /*interleaves_rows=*/std::is_same_v<Vector, WideVec<ComputeType>>};
       }
     }
 

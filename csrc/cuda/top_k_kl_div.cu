@@ -1,0 +1,7 @@
+// Compiles the CUDA kernels of math/top_k_kl_div.h.
+#include "math/top_k_kl_div.h"
+
+#include "cuda/row/row_kernel.h"
+
+TORCHEXT_INSTANTIATE_ROW_OP(TopKKlDiv);
+TORCHEXT_INSTANTIATE_ROW_OP(TopKKlDivBackward);
