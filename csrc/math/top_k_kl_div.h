@@ -32,6 +32,7 @@ struct TopKKlParams : LossParams {
 
 struct TopKKlDiv : TopKKlParams {
   static constexpr bool kIsLoss = true;
+  static constexpr int kNoiseFactor = 16;
 
   template <class Vector>
   struct Row {
@@ -78,23 +79,27 @@ struct TopKKlDiv : TopKKlParams {
     return {sums[0], sums[1], sums[2], sums[3], sums[4], sums[5], sums[6]};
   }
 
-  // Below the rounding error of the sums it would be noise, by which the gradient divides.
+  // Returns the remainder and about its rounding error, which is also its lower bound.
   template <class Vector>
-  TORCHEXT_INLINE static Vector compute_remainder(Vector sum, Vector large_count,
-                                                  Vector complement_sum) {
+  TORCHEXT_INLINE static Array<Vector, 2> compute_remainder(Vector sum, Vector large_count,
+                                                            Vector complement_sum) {
     const Vector error =
         fma(sum + abs(complement_sum), Vector(Limits<Vector>::epsilon()), Vector(1e-30));
-    return clamp_min((Vector(1) - large_count) + (complement_sum - sum), error);
+    return {clamp_min((Vector(1) - large_count) + (complement_sum - sum), error), error};
   }
 
   template <class Accessor, class Vector>
   TORCHEXT_INLINE void finish_row(Accessor& accessor, Row<Vector>& row,
                                   const State<Vector>& state) const {
-    const Vector p = compute_remainder(state.p_sum, state.p_large_count, state.p_complement_sum);
-    const Vector ratio =
-        p / compute_remainder(state.q_sum, state.q_large_count, state.q_complement_sum);
-    const Vector loss = clamp_min(fma(p, log(ratio), state.dot_log_ratio), Vector(0));
-    accessor.store(remainder_ratio, select_valid(row.is_valid_row, ratio, Vector(1)));
+    const auto p = compute_remainder(state.p_sum, state.p_large_count, state.p_complement_sum);
+    const auto q = compute_remainder(state.q_sum, state.q_large_count, state.q_complement_sum);
+    const Vector ratio = p[0] / q[0];
+    const Vector loss = clamp_min(fma(p[0], log(ratio), state.dot_log_ratio), Vector(0));
+    // A ratio of rounding errors can be so large that it absorbs the rest of the gradient.
+    const auto is_noise =
+        (p[0] < p[1] * Vector(kNoiseFactor)) | (q[0] < q[1] * Vector(kNoiseFactor));
+    const Vector bounded_ratio = select(is_noise, clamp_max(ratio, Vector(1)), ratio);
+    accessor.store(remainder_ratio, select_valid(row.is_valid_row, bounded_ratio, Vector(1)));
     accessor.store(row_loss, select_valid(row.is_valid_row, loss));
     accessor.store(divisor_term, row.is_valid_row);
   }

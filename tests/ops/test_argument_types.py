@@ -14,8 +14,9 @@ FUNCTIONS = sorted(
 INVALID_VALUES = {"list": [1.0, 2.0], "string": "text", "huge_integer": 10**400, "2**63": 2**63}
 REAL_PARAMETERS = {"temperature", "softcap", "target_softcap", "row_weight", "z_loss", "eps"}
 REAL_PARAMETERS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+REAL_PARAMETERS |= {"logit_scale", "target_logit_scale"}
 FLAGS = {"replacement", "return_log_prob", "return_entropy", "inplace_backward"}
-FLAGS |= {"return_statistics", "skip_ignored_rows", "reverse", "inplace"}
+FLAGS |= {"return_statistics", "skip_ignored_rows", "reverse", "inplace", "return_support"}
 
 
 def make_valid_arguments(name):

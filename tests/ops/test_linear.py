@@ -437,6 +437,7 @@ def test_invalid_class_weight_names_the_argument(shape, dtype, message, reductio
         ),
     ],
 )
+@pytest.mark.usefixtures("fused_head")
 def test_dispatch_trace_has_only_the_needed_operators(device, variant, chunk_size, expected):
     x, weight, _, labels = make_linear_inputs()
     options = {"temperature": torch.ones(3, 7), "chunk_size": chunk_size}
@@ -446,6 +447,7 @@ def test_dispatch_trace_has_only_the_needed_operators(device, variant, chunk_siz
     assert list(filter(None, names)) == expected.split()
 
 
+@pytest.mark.usefixtures("fused_head")
 def test_batched_backward_pass_frees_the_kept_logits(device):
     x, weight, _, labels = make_linear_inputs((6,))
     losses = torchext.linear_cross_entropy(x, weight, labels, reduction="none")

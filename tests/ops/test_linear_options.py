@@ -160,6 +160,7 @@ MASKED_CALLS = {
 @pytest.mark.parametrize("skip_ignored_rows", [True, False, None])
 @pytest.mark.parametrize("chunk_size", [None, 4])
 @pytest.mark.parametrize("name", MASKED_CALLS)
+@pytest.mark.usefixtures("fused_head")
 def test_flop_count_follows_the_rows_multiplied(device, name, chunk_size, skip_ignored_rows):
     x, weight, _, _ = make_linear_inputs((20,))
     call, matmul_counts = MASKED_CALLS[name]

@@ -187,7 +187,10 @@ class LogProbKernel:
         return outputs
 
 
-def _compute_unfused(logits: Tensor, options: LinearLogProbParams) -> RowOutputs:
+def _compute_unfused(logits: Tensor, options: LinearLogProbParams) -> RowOutputs | None:
+    index: Any = options.log_prob.index
+    if index.ndim > logits.ndim:  # The result would be a view, which limits in-place changes.
+        return None
     result = compute_log_prob(LogProbArguments(logits, options.log_prob))
     return RowOutputs(*result) if options.log_prob.return_entropy else RowOutputs(result)
 

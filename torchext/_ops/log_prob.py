@@ -268,7 +268,7 @@ def compute_from_support_logits(logits: Tensor, params: LogProbParams, support: 
     logits = logits.masked_fill(support.is_padding, -inf)
     params = params._replace(index=support.positions, dim=-1, ignore_index=-1)
     log_probs, entropy, _ = LOG_PROB.dispatch((logits,) + params[:])
-    log_probs = log_probs.masked_fill(support.is_excluded, -inf).view(index.shape)
+    log_probs = log_probs.view(index.shape).masked_fill(support.is_excluded.view(index.shape), -inf)
     return (log_probs, entropy) if params.return_entropy else log_probs
 
 

@@ -29,7 +29,7 @@ from torchext._validation import (
     to_integer_tensor,
 )
 
-_MIN_REMAINDER = 1e-30
+_MIN_REMAINDER, _NOISE_FACTOR = 1e-30, 16
 
 
 class _TopKArguments(NamedTuple):
@@ -83,13 +83,24 @@ _BACKWARD = Operator(
 )
 
 
-def _compute_remainder(log_probs: Tensor) -> Tensor:
-    """See TopKKlDiv in the C++. The lower bound does not change the gradient."""
+def _compute_remainder(log_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """Also return whether it is only a rounding error. See TopKKlDiv in the C++."""
     is_large = log_probs.exp() > 0.5
     terms = torch.where(is_large, log_probs.expm1(), log_probs.exp())
     remainder = (1 - is_large.sum(-1, keepdim=True)) - terms.sum(-1, keepdim=True)
     error = terms.detach().abs().sum(-1, keepdim=True) * torch.finfo(terms.dtype).eps
-    return remainder.detach().clamp_min(error + _MIN_REMAINDER) + (remainder - remainder.detach())
+    bounded = remainder.detach().clamp_min(error + _MIN_REMAINDER)
+    is_noise = bounded < (error + _MIN_REMAINDER) * _NOISE_FACTOR
+    return bounded + (remainder - remainder.detach()), is_noise
+
+
+def _compute_remainder_term(log_p: Tensor, log_q: Tensor) -> Tensor:
+    (p, is_p_noise), (q, is_q_noise) = _compute_remainder(log_p), _compute_remainder(log_q)
+    value = (p * (p.log() - q.log())).detach()
+    # For the derivatives, this raises q so that a ratio of rounding errors is at most 1.
+    raised = torch.where(is_p_noise | is_q_noise, torch.maximum(p, q), q).detach()
+    term = p * (p.log() - (raised + (q - q.detach())).log())
+    return value + (term - term.detach())
 
 
 def _decompose_top_k_kl_div(arguments: _TopKArguments) -> _Outputs:
@@ -98,9 +109,8 @@ def _decompose_top_k_kl_div(arguments: _TopKArguments) -> _Outputs:
     is_padding = (arguments.target_log_probs == -inf) | ~valid_rows
     sides = sides[::-1] if arguments.is_reversed else sides
     log_p, log_q = (x.to(dtype).masked_fill(is_padding, -inf) for x in sides)
-    p_remainder, q_remainder = _compute_remainder(log_p), _compute_remainder(log_q)
     losses = (log_p.exp() * (log_p - log_q).masked_fill(log_p.exp() == 0, 0)).sum(-1, keepdim=True)
-    losses = losses + p_remainder * (p_remainder.log() - q_remainder.log())
+    losses = losses + _compute_remainder_term(log_p, log_q)
     losses = losses - losses.detach().clamp_max(0)  # Rounding must not make it negative.
     return _Outputs(reduce_losses(layout, losses, valid_rows, arguments.reduction))
 
