@@ -47,15 +47,19 @@ def train(is_patched: bool, options: argparse.Namespace) -> tuple[list[float], s
     return losses, f"{seconds:.2f} s a step, peak memory {peak_bytes / 1e9:.2f} GB"
 
 
+def train_in_new_process(is_patched: bool, options: argparse.Namespace) -> tuple[list[float], str]:
+    """Neither run then sees the other's peak memory."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(train, (is_patched, options))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
     options = parser.parse_args()
-    # A process for each, so that neither sees the other's peak memory.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        stock, fused = (pool.apply(train, (is_patched, options)) for is_patched in (False, True))
+    stock, fused = (train_in_new_process(is_patched, options) for is_patched in (False, True))
     for step, pair in enumerate(zip(stock[0], fused[0], strict=True)):
         print(f"step {step}: stock loss {pair[0]:.4f}, fused {pair[1]:.4f}")
     print(f"stock: {stock[1]}\nfused: {fused[1]}")

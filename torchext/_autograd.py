@@ -47,7 +47,7 @@ class BackwardCall:
 
     Args:
         given_names: The parameters that each call passes. Any other that was not saved gets None.
-        saved_name: That of the one other tensor that `save_arguments` was given.
+        saved_names: Those of the other tensors that `save_arguments` was given.
     """
 
     def __init__(
@@ -55,11 +55,11 @@ class BackwardCall:
         forward: Operator[Any, Any],
         backward: Operator[Any, Any],
         given_names: Sequence[str] = ("grad_output",),
-        saved_name: str = "saved_statistics",
+        saved_names: Sequence[str] = ("saved_statistics",),
     ) -> None:
         layout, self._backward = forward.layout, backward
         names = [layout.fields[i].name for i in layout.scalar_indices + layout.tensor_indices]
-        names += [saved_name, *given_names, "output_mask"]
+        names += [*saved_names, *given_names, "output_mask"]
         sources = {name: i for i, name in enumerate(names)}
         self._argument_sources = [sources.get(x.name, -1) for x in backward.layout.fields]
         self._temperature_sources = sources.get("temperature_tensor", 0), sources["dim"]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch.overrides import handle_torch_function
 from torchext._jagged import call_on_values
 from torchext._records import RecordLayout
 from torchext._validation import check_not_nested
+
+_PLAIN_TYPES = NoneType, Tensor, torch.nn.Parameter
 
 
 class Rule(NamedTuple):
@@ -30,10 +33,10 @@ def is_dtensor(value: Any) -> bool:
 
 def route(rule: Rule, arguments: Any, **keywords: Any) -> Any:
     """Return `rule.compute(arguments, **keywords)`, for any kind of tensor."""
-    input, weight = next(iter(arguments)), None
+    input, weight = arguments[0], None
     if isinstance(input, tuple):  # It is a nested record, whose weight may be the only DTensor.
         weight, input = getattr(input, "linear_weight", None), input[0]
-    is_sharded = weight is not None and is_dtensor(weight)
+    is_sharded = type(weight) not in _PLAIN_TYPES and is_dtensor(weight)
     if type(input) is Tensor and not is_sharded:
         return rule.compute(arguments, **keywords)
     is_sharded = is_sharded or is_dtensor(input)

@@ -26,7 +26,8 @@ struct TopKKlParams : LossParams {
 
   template <class Vector>
   TORCHEXT_INLINE static Vector compute_prob(Vector log_prob) {
-    return exp2(clamp_max(log_prob, Vector(0)) * Vector(kLog2E));
+    const Vector prob = exp2(clamp_max(log_prob, Vector(0)) * Vector(kLog2E));
+    return select(log_prob == infinity<Vector>(), quiet_nan<Vector>(), prob);
   }
 };
 
@@ -95,10 +96,13 @@ struct TopKKlDiv : TopKKlParams {
     const auto q = compute_remainder(state.q_sum, state.q_large_count, state.q_complement_sum);
     const Vector ratio = p[0] / q[0];
     const Vector loss = clamp_min(fma(p[0], log(ratio), state.dot_log_ratio), Vector(0));
-    // A ratio of rounding errors can be so large that it absorbs the rest of the gradient.
-    const auto is_noise =
-        (p[0] < p[1] * Vector(kNoiseFactor)) | (q[0] < q[1] * Vector(kNoiseFactor));
-    const Vector bounded_ratio = select(is_noise, clamp_max(ratio, Vector(1)), ratio);
+    // The ratio multiplies q in the gradient, so a rounding error in it could absorb the other
+    // term.
+    const Vector max_ratio =
+        select(p[0] < p[1] * Vector(kNoiseFactor), Vector(1),
+               select(q[0] < q[1] * Vector(kNoiseFactor),
+                      Vector(2 / (kNoiseFactor * Limits<Vector>::epsilon())), infinity<Vector>()));
+    const Vector bounded_ratio = clamp_max(ratio, max_ratio);
     accessor.store(remainder_ratio, select_valid(row.is_valid_row, bounded_ratio, Vector(1)));
     accessor.store(row_loss, select_valid(row.is_valid_row, loss));
     accessor.store(divisor_term, row.is_valid_row);

@@ -54,6 +54,10 @@ def make_labels(*shape):
     return labels
 
 
+def make_support(labels):
+    return torch.stack([labels, torch.randint(-1, 5, labels.shape)], -1)
+
+
 def distribute(tensor, mesh, placements):
     complete = [Replicate() if x.is_partial() else x for x in placements]
     result = distribute_tensor(tensor.detach(), mesh, complete, src_data_rank=None)
@@ -133,6 +137,12 @@ def check_other_functions(mesh):
         ("softmin", (x, 1), {"lengths": torch.randint(1, 6, (3, 5))}),
         ("log_prob", (x, make_labels(3, 5, 2, 2)), tempered | {"return_entropy": True}),
         ("log_prob", (x, make_labels(3, 2, 5)), {"dim": 1, "softcap": 2.0}),
+        ("log_prob", (x, labels), tempered | {"support": make_support(labels)}),
+        (
+            "top_k_kl_div",
+            (-probs.detach() - 2, (y.detach() - 9).requires_grad_()),
+            {"row_mask": row_mask},
+        ),
         ("entropy", (x,), tempered | {"row_mask": row_mask}),
         ("softmax_with_cross_entropy", (x, labels), {"reduction": "sum"}),
         ("cross_entropy_from_probs", (probs, labels, make_positive(5)), {}),
@@ -167,6 +177,7 @@ def check_linear_functions(mesh):
         ("linear_cross_entropy", [labels], unreduced | {"chunk_size": 3}),
         ("linear_log_prob", [make_labels(3, 5, 2)], tempered | bias | {"chunk_size": 3}),
         ("linear_log_prob", [labels], {"skip_ignored_rows": False}),
+        ("linear_log_prob", [labels], {"support": make_support(labels), "chunk_size": 3}),
         ("linear_kl_div", teacher, bias | {"row_mask": labels >= 0}),
         ("linear_js_div", teacher, {}),
     ]
@@ -174,6 +185,10 @@ def check_linear_functions(mesh):
         assert_matches_reference(
             mesh, name, dict(enumerate(placements)), *layer, *others, **options
         )
+    frozen_layer, placements = (layer[0], layer[1].detach()), dict(enumerate(LAYER_PLACEMENTS[0]))
+    assert_matches_reference(
+        mesh, "linear_log_prob", placements, *frozen_layer, labels, chunk_size=3
+    )
 
 
 def check_modules(mesh):

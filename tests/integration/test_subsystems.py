@@ -28,6 +28,8 @@ KERNEL_ONLY_CASES = {
     "apply_penalties",
     "filtered_softmax",
     "top_log_probs",
+    "log_prob_support",
+    "linear_support",
     "verify_draft_tokens",
     *(name for name in OP_CASES if name.startswith(("sample", "multinomial"))),
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchext import _torch_compat as compat
@@ -37,6 +38,15 @@ def test_call_skipping_autograd(monkeypatch, use_fallback):
     x = torch.ones((), requires_grad=True)
     y = compat.call_skipping_autograd(torch.ops.aten.neg.default, (x,))
     assert (y.item(), y.requires_grad) == (-1, False)
+
+
+def test_tracing_is_detected():
+    def multiply(x):
+        return x * compat.is_recorded() * compat.is_real_tensor(x)
+
+    assert multiply(torch.ones(())) == 0
+    assert make_fx(multiply)(torch.ones(()))(torch.ones(())) == 1
+    assert make_fx(multiply, tracing_mode="fake")(torch.ones(()))(torch.ones(())) == 0
 
 
 def test_is_dispatcher_observed():

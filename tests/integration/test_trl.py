@@ -2,12 +2,14 @@
 
 import inspect
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers.causal_lms import assert_relative_error
 from helpers.inputs import make_linear_inputs
 from helpers.trainers import assert_same_trl_training, make_trl_trainer
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from trl.trainer import distillation_trainer, utils
 
@@ -40,7 +42,7 @@ def make_layer(dtype=torch.float32, is_frozen=False, hidden_size=HIDDEN_SIZE):
 
 def assert_same_call(function, stock, arguments, grad_outputs, rtol=2e-5):
     """`grad_outputs` maps the index of an output to its gradient."""
-    leaves = [x for x in arguments[:3] if x.requires_grad]
+    leaves = [x for x in arguments[:3] if x is not None and x.requires_grad]
     results = []
     for outputs in (f.apply(*arguments) for f in (function, stock)):
         total = sum((outputs[i] * gradient).sum() for i, gradient in grad_outputs.items())
@@ -89,6 +91,13 @@ def test_every_argument_of_the_divergence_function(device, patched, beta, dtype)
     rtol = 2e-5 if dtype == torch.float32 else 0.01
     for gradient in 0.3, torch.randn(TOKEN_COUNT):
         assert_same_call(patched[1], STOCK_DIVERGENCE, arguments, {0: gradient}, rtol)
+
+
+def test_checkpointed_head_with_a_wrong_guess(device, patched):
+    x, weight, _ = make_layer()
+    arguments = x, weight, None, torch.arange(TOKEN_COUNT), 1.0, 128, None, 1.0, SFT_OUTPUTS
+    checkpointed = SimpleNamespace(apply=partial(checkpoint, patched[0].apply, use_reentrant=False))
+    assert_same_call(checkpointed, STOCK_LOG_PROB, arguments, {0: torch.randn(TOKEN_COUNT)})
 
 
 def count_matmuls(function, arguments, grad_outputs):

@@ -160,3 +160,11 @@ def test_entropy_of_a_frozen_head_costs_matmuls_only_with_a_gradient(device):
     assert count_matmuls(lambda: compute()[0], x) == 2
     assert count_matmuls(lambda: compute()[1], x) == 4
     assert_matches_reference("linear_log_prob", *compute.args, **options)
+
+
+def test_ignored_row_that_overflows_under_autocast(device):
+    x, weight, _, labels = make_linear_inputs((ROW_COUNT,))
+    x.data[0], labels[0] = 1e6, -100
+    with torch.autocast(device, torch.float16):
+        loss = torchext.linear_cross_entropy(x, weight, labels)
+    assert torch.autograd.grad(loss, weight)[0].isfinite().all()

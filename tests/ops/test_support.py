@@ -25,6 +25,7 @@ def make_support(row_shape, width, class_count):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dim", [-1, 0, 1])
+@pytest.mark.memory_safety
 def test_log_prob_matches_the_reference(device, dtype, dim):
     logits = make_logits(5, 4, 30, dtype=dtype).movedim(-1, dim).detach().requires_grad_()
     support, index = make_support((5, 4), 12, 30)
@@ -36,6 +37,7 @@ def test_log_prob_matches_the_reference(device, dtype, dim):
 
 @pytest.mark.parametrize("is_linear", [False, True])
 @pytest.mark.parametrize("width", [0, 3])
+@pytest.mark.memory_safety
 def test_excluded_indices_and_empty_rows(device, is_linear, width):
     logits = torch.tensor([[0.0, 0.0, nan, 5.0]] * 3 + [[nan] * 4], requires_grad=True)
     support = torch.tensor([[1, 0, 1], [-1, -7, -1], [3, -1, 3], [0, 1, 2]])[:, :width]
@@ -164,3 +166,22 @@ def test_importance_ratio_of_a_filtered_bfloat16_rollout(device):
 
     assert compute_mean_ratio(support) == pytest.approx(1, abs=2e-3)
     assert compute_mean_ratio(None) < 0.8
+
+
+def test_float16_gradients_with_a_small_logit_scale(device):
+    x, weight = (torch.randn(n, 64).mul(12).half().requires_grad_() for n in (4, 1000))
+    support = torch.arange(32).view(4, 8)
+    options = {"support": support, "logit_scale": 1e-3}
+    gradients = [
+        torch.autograd.grad(3e-4 * f(x, weight, support[:, 0], **options).sum(), weight)[0]
+        for f in (torchext.linear_log_prob, reference.linear_log_prob)
+    ]
+    assert (gradients[0].double() - gradients[1]).norm() < 0.05 * gradients[1].double().norm()
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_gradient_has_the_memory_format_of_the_logits(device, memory_format):
+    logits = torch.randn(2, 5, 3, 4).contiguous(memory_format=memory_format).requires_grad_()
+    support, index = make_support((2, 3, 4), 3, 5)
+    log_probs = torchext.log_prob(logits, index, dim=1, support=support)
+    assert torch.autograd.grad(log_probs.sum(), logits)[0].stride() == logits.stride()

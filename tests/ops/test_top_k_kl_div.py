@@ -41,6 +41,8 @@ def test_all_classes_give_the_full_divergence(device, reverse, scale):
 
 
 @with_both_directions
+@pytest.mark.each_instruction_set
+@pytest.mark.memory_safety
 def test_equal_arguments_give_zero(device, reverse):
     rows = [
         [-1.0, -2.0, -3.0],
@@ -60,6 +62,8 @@ def test_a_confident_student_keeps_its_remainder(device):
     assert_matches_reference("top_k_kl_div", student.requires_grad_(), teacher)
 
 
+@pytest.mark.each_instruction_set
+@pytest.mark.memory_safety
 def test_masked_rows_may_be_nan(device):
     student = torch.tensor([[nan, nan], [-1.0, -2.0]], requires_grad=True)
     loss = torchext.top_k_kl_div(student, student.detach() - 1, row_mask=torch.tensor([0, 1]))
@@ -70,3 +74,19 @@ def test_masked_rows_may_be_nan(device):
 def test_shapes_must_match():
     with pytest.raises(ValueError, match="target_log_probs must have the shape of log_probs"):
         torchext.top_k_kl_div(torch.zeros(2, 3), torch.zeros(2, 4))
+
+
+@with_both_directions
+def test_positive_infinity_gives_nan(device, reverse):
+    finite, infinite = torch.tensor([[-1.0, -2.0]]), torch.tensor([[inf, -2.0]])
+    assert torchext.top_k_kl_div(infinite, finite, reverse=reverse).isnan()
+    assert torchext.top_k_kl_div(finite, infinite, reverse=reverse).isnan()
+
+
+def test_overconfident_student_is_corrected(device):
+    """Its remainder is about ten rounding errors, and the teacher's is 0.55."""
+    student, teacher = torch.zeros(2, 1000)
+    student[:2], teacher[:2] = torch.tensor([20, 19.7]), 6
+    log_probs = (torchext.log_prob(x, torch.arange(2)) for x in (student.requires_grad_(), teacher))
+    (gradient,) = torch.autograd.grad(torchext.top_k_kl_div(*log_probs), student)
+    assert gradient[2:].sum().item() == pytest.approx(-0.55, abs=0.1)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchext._records import ClassFirst, RowShaped, SymInt
+from torchext._records import ClassFirst, RowShaped, SymInt, make_record
 from torchext._row_layout import RowLayout, check_floating
-from torchext._sharding.collectives import VocabShard
+from torchext._sharding.collectives import UNSHARDED, VocabShard
 from torchext._validation import (
     check_dtype,
     check_not_nested,
@@ -74,7 +74,7 @@ def parse_head(
             f"shape {list(bias.shape)}"
         )
     check_floating(f"{prefix}input", input.dtype)
-    dtype = input_dtype = get_autocast_dtype(input)
+    dtype = get_autocast_dtype(input)
     if logit_dtype is not None:
         check_dtype(logit_dtype, "logit_dtype")
         if logit_dtype not in (dtype, torch.promote_types(dtype, torch.float32)):
@@ -82,29 +82,39 @@ def parse_head(
                 f"logit_dtype must be None, the dtype of {prefix}input, or torch.float32 for a "
                 f"16-bit one, got {logit_dtype} for {dtype}"
             )
-    for name, tensor in (f"{prefix}linear_weight", weight), (f"{prefix}linear_bias", bias):
-        if tensor is not None and (tensor.dtype != input.dtype or tensor.device != input.device):
-            check_floating(name, tensor.dtype)
-            RowLayout(input, -1, f"{prefix}input").check_device(name, tensor)
-            if get_autocast_dtype(tensor) not in (input_dtype, logit_dtype):
-                is_wider = tensor.dtype == torch.float32 and input_dtype.itemsize == 2
-                raise ValueError(
-                    f"{name} must be {input.dtype} like {prefix}input, got {tensor.dtype}"
-                    + ", which needs logit_dtype=torch.float32" * is_wider
-                )
-    logit_scale = to_float(f"{prefix}logit_scale", logit_scale)
-    if not 1e-30 <= abs(logit_scale) <= 1e30:
-        raise ValueError(
-            f"{prefix}logit_scale must have a magnitude in [1e-30, 1e30], got {logit_scale}"
-        )
+    _check_parameter("linear_weight", weight, input, logit_dtype, prefix)
+    if bias is not None:
+        _check_parameter("linear_bias", bias, input, logit_dtype, prefix)
+    if type(logit_scale) is not float or logit_scale != 1.0:
+        logit_scale = to_float(f"{prefix}logit_scale", logit_scale)
+        if not 1e-30 <= abs(logit_scale) <= 1e30:
+            raise ValueError(
+                f"{prefix}logit_scale must have a magnitude in [1e-30, 1e30], got {logit_scale}"
+            )
+    has_float32_logits = logit_dtype == torch.float32 != dtype
     if weight.dtype != input.dtype:
         dtype = torch.promote_types(dtype, get_autocast_dtype(weight))
-    has_float32_logits = logit_dtype == torch.float32 and input_dtype != torch.float32
-    return HeadArguments(input, weight, bias, dtype, has_float32_logits, logit_scale)
+    return make_record(HeadArguments, (input, weight, bias, dtype, has_float32_logits, logit_scale))
+
+
+def _check_parameter(
+    name: str, tensor: Tensor, input: Tensor, logit_dtype: torch.dtype | None, prefix: str
+) -> None:
+    if tensor.dtype == input.dtype and tensor.is_cpu and input.is_cpu:
+        return  # The checks would show in a small call's time.
+    check_floating(prefix + name, tensor.dtype)
+    RowLayout(input, -1, f"{prefix}input").check_device(prefix + name, tensor)
+    input_dtype = get_autocast_dtype(input)
+    if get_autocast_dtype(tensor) not in (input_dtype, logit_dtype):
+        is_wider = tensor.dtype == torch.float32 and input_dtype.itemsize == 2
+        raise ValueError(
+            f"{prefix}{name} must be {input.dtype} like {prefix}input, got {tensor.dtype}"
+            + ", which needs logit_dtype=torch.float32" * is_wider
+        )
 
 
 def get_autocast_dtype(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
+    device = "cpu" if tensor.is_cpu else tensor.device.type
     if device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype
@@ -126,7 +136,7 @@ def parse_skip_ignored_rows(skip_ignored_rows: bool | None, input: Tensor) -> bo
     return to_bool("skip_ignored_rows", skip_ignored_rows)
 
 
-def split_weight_shard(linear_weight: Tensor | WeightShard) -> WeightShard:
+def split_weight_shard(linear_weight: Tensor | WeightShard) -> tuple[Tensor, VocabShard]:
     if isinstance(linear_weight, WeightShard):
         return linear_weight
-    return WeightShard(linear_weight, VocabShard())
+    return linear_weight, UNSHARDED

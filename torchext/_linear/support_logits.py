@@ -87,8 +87,10 @@ class _Entries:
     def compute_gradients(self, grad_output: Tensor, needs_grad: Names) -> HeadGradients:
         head, grad_output = self._head, grad_output.reshape(self._table.shape)
         if not self._is_dense:
-            grads = grad_output.flatten()[self._positions].to(head.compute_dtype) * head.scale
-            return head.round_gradients(self._sum_bags(grads, needs_grad))
+            bags = self._sum_bags(grad_output.flatten()[self._positions], needs_grad)
+            # Scaling the terms instead could make a float16 one subnormal.
+            scaled = (x if x is None or head.scale == 1 else x.mul_(head.scale) for x in bags)
+            return head.round_gradients(HeadGradients(*scaled))
         sums = head.start_gradients(needs_grad, True, self._row_count <= self._chunk_size)
         for rows, chunk in self._iterate_chunks():
             if head.class_count:
@@ -136,7 +138,7 @@ class _Entries:
             input = head.select_input(slice(None)).nan_to_num(0, 0, 0).to(head.weight.dtype)
             gradients = gradients._replace(linear_weight=_sum_rows(input, *entries))
         if "linear_bias" in needs_grad:
-            ones = grads.new_ones(self._row_count, 1)
+            ones = grads.new_ones(self._row_count, 1, dtype=head.compute_dtype)
             gradients = gradients._replace(linear_bias=_sum_rows(ones, *entries).view(-1))
         return gradients
 

@@ -31,6 +31,12 @@ def compute_small_logits(head: HeadArguments, support: Tensor | None = None) -> 
     if head.has_float32_logits or head.logit_scale != 1 or is_recorded():
         return None
     # Autograd would multiply a non-finite row by its gradient of 0.
-    if weight.requires_grad and not math.isfinite(input.detach().sum().item()):
-        return None
+    if weight.requires_grad:
+        operand = (
+            input.detach()
+            if input.dtype == head.matmul_dtype
+            else input.detach().to(head.matmul_dtype)
+        )
+        if not math.isfinite(operand.sum().item()):
+            return None
     return F.linear(input, weight, head.linear_bias)

@@ -13,7 +13,7 @@ from torchext._row_layout import RowLayout
 class _FindArguments(NamedTuple):
     logits: LogitShaped  # Its classes are last, and none of its elements is read.
     support: RowShaped
-    index: RowShaped
+    index: RowShaped  # type: ignore[assignment]
     ignore_index: int
 
 

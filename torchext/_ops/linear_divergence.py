@@ -36,10 +36,10 @@ from torchext._ops.divergence import (
 )
 from torchext._ops.log_prob import LOG_PROB, LogProbArguments, LogProbParams
 from torchext._ops.reduce_targets import REDUCE_TARGETS, TargetArguments
-from torchext._records import RecordLayout, RowShaped
+from torchext._records import RecordLayout, RowShaped, make_record
 from torchext._routing import Rule, make_overridable, route
 from torchext._row_statistics import RowOutputs
-from torchext._sharding.collectives import VocabShard
+from torchext._sharding.collectives import UNSHARDED, VocabShard
 from torchext._validation import NONE, PerRow, PerRowInt, Reduction, get_compute_dtype, to_bool
 
 _PARAMS_LAYOUT = RecordLayout(DivergenceParams)
@@ -74,7 +74,9 @@ def make_divergence_params(
     return_entropy: bool = False,
 ) -> _LinearDivergenceParams:
     constants = [x.detach() if isinstance(x, Tensor) else x for x in teacher]
-    return _LinearDivergenceParams(*constants, is_reversed, return_entropy, divergence)  # type: ignore[call-arg, arg-type]
+    return make_record(
+        _LinearDivergenceParams, (*constants, is_reversed, return_entropy, divergence)
+    )
 
 
 class DivergenceKernel:
@@ -108,7 +110,7 @@ class DivergenceKernel:
 
     def compute_inverse_divisor(self) -> Tensor:
         arguments = TargetArguments(
-            make_placeholder_rows(self, VocabShard()),
+            make_placeholder_rows(self, UNSHARDED),
             temperature_tensor=self.params.temperature_tensor,
             row_mask=self.params.row_mask,
         )
@@ -203,7 +205,7 @@ def _route_divergence(
     return route(
         _RULE,
         LinearArguments(
-            student, params, skip_ignored_rows, parse_chunk_size(chunk_size), VocabShard()
+            student, params, skip_ignored_rows, parse_chunk_size(chunk_size), UNSHARDED
         ),
     )
 

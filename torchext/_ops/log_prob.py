@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torchext._autograd import (
     BackwardCall,
@@ -272,6 +273,15 @@ def compute_from_support_logits(logits: Tensor, params: LogProbParams, support: 
     return (log_probs, entropy) if params.return_entropy else log_probs
 
 
+def _gather_classes(logits: Tensor, classes: Tensor) -> Tensor:
+    """The gradient of a gather is contiguous, so this takes the dimensions in memory order."""
+    if is_compiling() or logits.is_contiguous():
+        return logits.gather(-1, classes)
+    order = sorted(range(logits.ndim), key=lambda dim: -logits.stride(dim))
+    gathered = logits.permute(order).gather(order.index(logits.ndim - 1), classes.permute(order))
+    return gathered.movedim(list(range(logits.ndim)), order)
+
+
 def compute_over_support(arguments: LogProbSupportArguments) -> Any:
     logits, classes, params = arguments
     if params.dim in (-1, logits.ndim - 1):
@@ -279,7 +289,9 @@ def compute_over_support(arguments: LogProbSupportArguments) -> Any:
         support = find_support(logits, classes, index, params.ignore_index)
         logits = logits if logits.ndim else logits[None]
         logits = logits if logits.shape[-1] else logits.sum(-1, keepdim=True)  # Padding reads one.
-        return compute_from_support_logits(logits.gather(-1, support.classes), params, support)
+        return compute_from_support_logits(
+            _gather_classes(logits, support.classes), params, support
+        )
     _infer_outputs(LogProbArguments(logits, params))  # Its errors have the caller's shapes.
 
     def move_classes(tensor: Any, source: int, destination: int) -> Any:

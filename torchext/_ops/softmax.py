@@ -204,7 +204,10 @@ def _decompose_backward(
 
 
 _BACKWARD_CALL = BackwardCall(
-    SOFTMAX_OPERATOR, _BACKWARD, ("grad_output", "input_dtype", "bias_dtype"), saved_name="output"
+    SOFTMAX_OPERATOR,
+    _BACKWARD,
+    ("grad_output", "input_dtype", "bias_dtype"),
+    saved_names=["output"],
 )
 _LAYOUT = SOFTMAX_OPERATOR.layout
 

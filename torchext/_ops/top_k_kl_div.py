@@ -97,8 +97,11 @@ def _compute_remainder(log_probs: Tensor) -> tuple[Tensor, Tensor]:
 def _compute_remainder_term(log_p: Tensor, log_q: Tensor) -> Tensor:
     (p, is_p_noise), (q, is_q_noise) = _compute_remainder(log_p), _compute_remainder(log_q)
     value = (p * (p.log() - q.log())).detach()
-    # For the derivatives, this raises q so that a ratio of rounding errors is at most 1.
-    raised = torch.where(is_p_noise | is_q_noise, torch.maximum(p, q), q).detach()
+    # For the derivatives, this raises q to bound a ratio that has a rounding error in it.
+    bound = torch.where(
+        is_p_noise, p, p * is_q_noise * (_NOISE_FACTOR * torch.finfo(p.dtype).eps / 2)
+    )
+    raised = torch.maximum(bound, q).detach()
     term = p * (p.log() - (raised + (q - q.detach())).log())
     return value + (term - term.detach())
 

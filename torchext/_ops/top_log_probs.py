@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from torchext._autograd import (
+    BackwardCall,
     Gradients,
-    arrange_gradients,
     compute_vjp,
-    get_output_mask,
     is_backward_differentiated,
     load_arguments,
     save_arguments,
@@ -20,7 +19,6 @@ from torchext._operator import Operator
 from torchext._ops.log_prob import (
     LOG_PROB_BACKWARD,
     LogProbArguments,
-    LogProbBackwardArguments,
     LogProbParams,
     decompose_log_prob,
 )
@@ -93,31 +91,29 @@ def _decompose_top_log_probs(arguments: _TopArguments) -> _Outputs:
     return _Outputs(_decompose_at(classes, arguments), classes)
 
 
+_FIXED_PARAMS = {"dim": -1, "ignore_index": -1, "return_entropy": False}
+_BACKWARD_CALL = BackwardCall(
+    _TOP_LOG_PROBS,
+    LOG_PROB_BACKWARD,
+    given_names=("grad_output", *_FIXED_PARAMS),
+    saved_names=("index", "saved_statistics"),
+)
+
+
 class TopLogProbsFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *values: Any) -> Values:
         log_probs, classes, saved_statistics = _TOP_LOG_PROBS.call_flat_kernel(values)
         save_arguments(ctx, _TOP_LOG_PROBS.layout, values, classes, saved_statistics)
-        return tuple(_Outputs(log_probs, classes))
+        return log_probs, classes, None
 
     @staticmethod
     def backward(ctx: Any, grad_log_probs: Tensor, *_: Any) -> Gradients:
-        arguments, classes, saved_statistics = load_arguments(ctx)
+        saved = ctx.saved_tensors
         if is_backward_differentiated():
+            arguments, classes, _ = load_arguments(ctx, saved)
             return compute_vjp(ctx, partial(_decompose_at, classes), [grad_log_probs], arguments)
-        logits, params = arguments.to_log_prob_arguments(classes)
-        output_mask = get_output_mask(ctx, ("logits", "temperature_tensor"))
-        gradients = LOG_PROB_BACKWARD.call_kernel(
-            LogProbBackwardArguments(
-                logits,
-                saved_statistics,
-                grad_log_probs,
-                grad_entropy=None,
-                output_mask=output_mask,
-                params=params,
-            )
-        )
-        return arrange_gradients(ctx, gradients._asdict(), params.temperature_tensor)
+        return _BACKWARD_CALL.compute_gradients(ctx, saved, grad_log_probs, *_FIXED_PARAMS.values())
 
 
 def _compute_top_log_probs(arguments: _TopArguments) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,9 @@ class VocabShard(NamedTuple):
         return math.prod(group.size() for group in self.find_groups())
 
 
+UNSHARDED = VocabShard()
+
+
 def sum_over_groups(tensor: Tensor, group_names: Sequence[str]) -> Tensor:
     for name in group_names:
         tensor = all_reduce_sum(tensor.contiguous(), name)

@@ -24,7 +24,8 @@ from torchext._ops.linear_log_prob import (
 )
 from torchext._ops.log_prob import parse_log_prob
 from torchext._row_statistics import RowOutputs
-from torchext._sharding.collectives import VocabShard
+from torchext._sharding.collectives import UNSHARDED
+from torchext._torch_compat import are_saved_tensor_hooks_active
 
 _OPTIONAL_OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _SFT_OUTPUTS = "log_probs", "entropy", "is_top1"
@@ -71,10 +72,10 @@ class _Head:
         self, operator: Any, head: HeadArguments, params: Any, history: _GradientHistory
     ) -> Any:
         skip_ignored_rows, chunk_size = False, 0  # TRL has selected the rows.
+        # A checkpoint repeats this call after the history has changed, and needs the same mode.
+        guess = PER_ROW_GRADIENT if are_saved_tensor_hooks_active() else history.guess
         outputs = operator.call_fused(
-            LinearArguments(
-                head, params, skip_ignored_rows, chunk_size, VocabShard(), history.guess
-            )
+            LinearArguments(head, params, skip_ignored_rows, chunk_size, UNSHARDED, guess)
         )
         history.observe(outputs)
         return outputs
