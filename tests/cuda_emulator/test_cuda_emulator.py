@@ -11,16 +11,29 @@ pytestmark = pytest.mark.slow
 
 # Rows that take a block and a cluster, refill the ring, and end within a pack.
 CHECK = """
+import os
 import cuda_emulator
 from helpers.assertions import assert_matches_reference
 
-torch.manual_seed(0)
-with cuda_emulator.use_emulator():
-    for class_count in 4099, 50257:
-        assert_matches_reference("entropy", torch.randn(2, class_count))
-    block, cluster = (launch.cluster_size for launch in cuda_emulator.pop_launch_log())
-    assert block == 1 < cluster
+def check():
+    torch.manual_seed(0)
+    with cuda_emulator.use_emulator():
+        for class_count in 4099, 50257:
+            assert_matches_reference("entropy", torch.randn(2, class_count))
+        block, cluster = (launch.cluster_size for launch in cuda_emulator.pop_launch_log())
+        assert block == 1 < cluster
+    print("passed", file=sys.stderr)
+
+# A fault may abort its process, and a fork takes less time than an import of torch.
+for fault in FAULT_NAMES:
+    print(SEPARATOR, file=sys.stderr, flush=True)
+    if os.fork() == 0:
+        os.environ["PLANTED_FAULT"] = fault
+        check()
+        sys.exit()
+    os.wait()
 """
+SEPARATOR = "--- next fault ---"
 
 WRONG_RESULT = "AssertionError: distance="
 
@@ -84,9 +97,7 @@ FAULTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def run_check(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("emulator")
+def build_with_faults(directory):
     sources = shutil.copytree(TESTS.parent / "csrc", directory / "csrc")
     for name, (file_name, original, mutated, _) in FAULTS.items():
         path = sources / "cuda" / "row" / file_name
@@ -95,14 +106,16 @@ def run_check(tmp_path_factory):
         condition = f'(getenv("PLANTED_FAULT") == std::string_view("{name}"))'
         path.write_text(source.replace(original, mutated.replace("FAULT", condition)))
     variables = {"CSRC": sources, "OPERATORS": "log_prob", "FLAGS": f"-O0 {NO_FORCED_INLINING}"}
-    library = make("emulator.so", directory / "build", **variables)
-    environment = os.environ | {"TORCHEXT_EMULATOR_LIBRARY": str(library)}
-    return lambda fault: run_python(CHECK, env=environment | {"PLANTED_FAULT": fault})
+    return make("emulator.so", directory / "build", **variables)
 
 
-def test_only_planted_faults_fail(run_check):
+def test_only_planted_faults_fail(tmp_path):
     """This is one test, so that parallel workers do not each build the library."""
-    result = run_check("none")
-    assert result.returncode == 0, result.stderr
-    for name, (*_, expected_message) in FAULTS.items():
-        assert expected_message in run_check(name).stderr, name
+    environment = os.environ | {"TORCHEXT_EMULATOR_LIBRARY": str(build_with_faults(tmp_path))}
+    constants = f"FAULT_NAMES, SEPARATOR = {['none', *FAULTS]}, {SEPARATOR!r}"
+    _, without_fault, *outputs = run_python(constants + CHECK, env=environment).stderr.split(
+        SEPARATOR
+    )
+    assert "passed" in without_fault, without_fault
+    for (name, (*_, expected_message)), output in zip(FAULTS.items(), outputs, strict=True):
+        assert expected_message in output, name
