@@ -62,9 +62,8 @@ def pytest_generate_tests(metafunc):
         names = marker.args if marker else ["cpu", "cuda"] if is_integration else BACKENDS
         check_backend_names(names)
         requires_gpu = pytest.mark.skipif(not HAS_GPU, reason=NO_GPU_REASON)
-        metafunc.parametrize(
-            "backend", [pytest.param(x, marks=requires_gpu if x == "cuda" else ()) for x in names]
-        )
+        marks = {"cpu": (), "cuda": requires_gpu, "emulator": pytest.mark.emulator}
+        metafunc.parametrize("backend", [pytest.param(x, marks=marks[x]) for x in names])
 
 
 def pytest_collection_modifyitems(config, items):

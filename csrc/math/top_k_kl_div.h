@@ -84,8 +84,9 @@ struct TopKKlDiv : TopKKlParams {
   template <class Vector>
   TORCHEXT_INLINE static Array<Vector, 2> compute_remainder(Vector sum, Vector large_count,
                                                             Vector complement_sum) {
-    const Vector error =
-        fma(sum + abs(complement_sum), Vector(Limits<Vector>::epsilon()), Vector(1e-30));
+    // A probability's relative error grows with the magnitude of its logarithm.
+    const Vector mass = sum + abs(complement_sum) + Vector(1e-25);
+    const Vector error = mass * (Vector(1) + abs(log(mass))) * Vector(Limits<Vector>::epsilon());
     return {clamp_min((Vector(1) - large_count) + (complement_sum - sum), error), error};
   }
 

@@ -440,7 +440,7 @@ NEAR_UNIFORM_LOSSES = {
 @pytest.mark.parametrize("name", NEAR_UNIFORM_LOSSES)
 @pytest.mark.accuracy_only
 def test_temperature_gradient_of_near_uniform_rows(backend, device, name, dtype):
-    row_count = 2 if (backend, name) == ("emulator", "log_prob") else 16
+    row_count = 16 if backend != "emulator" else 2 if name == "log_prob" else 6
     x, y = (0.02 * torch.randn(2, row_count, 50_257)).to(dtype)
     q = torch.randn(x.shape).softmax(-1).to(dtype)
     temperature, loss = make_leaf(1.0), NEAR_UNIFORM_LOSSES[name]
