@@ -84,9 +84,8 @@ struct TopKKlDiv : TopKKlParams {
   template <class Vector>
   TORCHEXT_INLINE static Array<Vector, 2> compute_remainder(Vector sum, Vector large_count,
                                                             Vector complement_sum) {
-    // A probability's relative error grows with the magnitude of its logarithm.
-    const Vector mass = sum + abs(complement_sum) + Vector(1e-25);
-    const Vector error = mass * (Vector(1) + abs(log(mass))) * Vector(Limits<Vector>::epsilon());
+    const Vector error =
+        fma(sum + abs(complement_sum), Vector(Limits<Vector>::epsilon()), Vector(1e-30));
     return {clamp_min((Vector(1) - large_count) + (complement_sum - sum), error), error};
   }
 
@@ -98,11 +97,11 @@ struct TopKKlDiv : TopKKlParams {
     const Vector ratio = p[0] / q[0];
     const Vector loss = clamp_min(fma(p[0], log(ratio), state.dot_log_ratio), Vector(0));
     // The ratio multiplies q in the gradient, so a rounding error in it could absorb the other
-    // term.
+    // term. A log_softmax leaves an absolute error of about epsilon even in a confident row.
+    const Vector noise(kNoiseFactor * Limits<Vector>::epsilon());
     const Vector max_ratio =
-        select(p[0] < p[1] * Vector(kNoiseFactor), Vector(1),
-               select(q[0] < q[1] * Vector(kNoiseFactor),
-                      Vector(2 / (kNoiseFactor * Limits<Vector>::epsilon())), infinity<Vector>()));
+        select(p[0] < noise, Vector(1),
+               select(q[0] < q[1] * Vector(kNoiseFactor), Vector(2) / noise, infinity<Vector>()));
     const Vector bounded_ratio = clamp_max(ratio, max_ratio);
     accessor.store(remainder_ratio, select_valid(row.is_valid_row, bounded_ratio, Vector(1)));
     accessor.store(row_loss, select_valid(row.is_valid_row, loss));

@@ -29,7 +29,7 @@ from torchext._validation import (
     to_integer_tensor,
 )
 
-_MIN_MASS, _NOISE_FACTOR = 1e-25, 16
+_MIN_REMAINDER, _NOISE_FACTOR = 1e-30, 16
 
 
 class _TopKArguments(NamedTuple):
@@ -88,20 +88,18 @@ def _compute_remainder(log_probs: Tensor) -> tuple[Tensor, Tensor]:
     is_large = log_probs.exp() > 0.5
     terms = torch.where(is_large, log_probs.expm1(), log_probs.exp())
     remainder = (1 - is_large.sum(-1, keepdim=True)) - terms.sum(-1, keepdim=True)
-    mass = terms.detach().abs().sum(-1, keepdim=True) + _MIN_MASS
-    error = mass * (1 + mass.log().abs()) * torch.finfo(terms.dtype).eps
-    bounded = remainder.detach().clamp_min(error)
-    return bounded + (remainder - remainder.detach()), bounded < error * _NOISE_FACTOR
+    error = terms.detach().abs().sum(-1, keepdim=True) * torch.finfo(terms.dtype).eps
+    bounded = remainder.detach().clamp_min(error + _MIN_REMAINDER)
+    is_noise = bounded < (error + _MIN_REMAINDER) * _NOISE_FACTOR
+    return bounded + (remainder - remainder.detach()), is_noise
 
 
 def _compute_remainder_term(log_p: Tensor, log_q: Tensor) -> Tensor:
-    (p, is_p_noise), (q, is_q_noise) = _compute_remainder(log_p), _compute_remainder(log_q)
+    (p, _), (q, is_q_noise) = _compute_remainder(log_p), _compute_remainder(log_q)
     value = (p * (p.log() - q.log())).detach()
     # For the derivatives, this raises q to bound a ratio that has a rounding error in it.
-    bound = torch.where(
-        is_p_noise, p, p * is_q_noise * (_NOISE_FACTOR * torch.finfo(p.dtype).eps / 2)
-    )
-    raised = torch.maximum(bound, q).detach()
+    noise = _NOISE_FACTOR * torch.finfo(p.dtype).eps
+    raised = torch.maximum(torch.where(p < noise, p, p * is_q_noise * (noise / 2)), q).detach()
     term = p * (p.log() - (raised + (q - q.detach())).log())
     return value + (term - term.detach())
 
