@@ -35,7 +35,11 @@ class LogitSampler {
       params_.store_sample(row, sample_index, get_class_index(index));
       return true;
     };
-    if (uses_cdf) {
+    const int64_t top_k = filtered_.get_filters().top_k;
+    if (top_k > 0 && sample_count >= kMinListedSampleCount &&
+        Cdf::should_use_cdf(top_k, sample_count)) {
+      sample_from_list(row, top_k, store_sample);
+    } else if (uses_cdf) {
       filtered_.build_cdf(cdf_);
       cdf_.sample(sample_count, params_.make_stream(row), is_split_, store_sample);
     } else if (sample_count > 0) {
@@ -46,7 +50,37 @@ class LogitSampler {
   }
 
  private:
-  // This takes over the workspace of the filters.
+  struct ClassList {
+    ClassList(BumpAllocator& allocator, int64_t capacity, int64_t sample_count)
+        : cdf(allocator, capacity, sample_count),
+          weights(allocator.allocate<ComputeType>(capacity)),
+          indices(allocator.allocate<int64_t>(capacity)) {}
+
+    Cdf cdf;
+    ComputeType* weights;
+    int64_t* indices;
+  };
+
+  // Many samples come from a list of the classes that top-k kept. This and store_support take over
+  // the workspace of the filters.
+  void sample_from_list(const RowCoordinates& row, int64_t capacity, auto store_sample) const {
+    using Vector = Vec<ComputeType>;
+    auto list = make_workspace<ClassList>(WorkspaceKind::kTile, capacity, params_.sample_count);
+    int64_t count = 0;
+    filtered_.for_each_supported_class([&](ComputeType logit, int64_t index) {
+      if (count < capacity) list.weights[count] = logit, list.indices[count++] = index;
+    });
+    (-infinity<Vector>()).store(list.weights + count);
+    const ExpWeights<Vector> get_weights = filtered_.get_weights().exp_weights;
+    for (int64_t i = 0; i < count; i += Vector::kLaneCount)
+      get_weights(Vector::load(list.weights + i)).store(list.weights + i);
+    list.cdf.set_class_count(count);
+    list.cdf.build([&](int64_t i) { return list.weights[i]; });
+    list.cdf.sample(
+        params_.sample_count, params_.make_stream(row), is_split_,
+        [&](int64_t sample_index, int64_t i) { store_sample(sample_index, list.indices[i]); });
+  }
+
   void store_support(const RowCoordinates& row, auto get_class_index) const {
     const int64_t capacity = std::min(params_.support_size, params_.class_count);
     const auto sorter =

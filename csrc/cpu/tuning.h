@@ -105,5 +105,7 @@ inline constexpr int kMaxKeyedClassesPerSample = 24;
 // For fewer samples from a short row, a linear search costs less than building a guide table.
 inline constexpr int kMinGuidedSampleCount = 32;
 inline constexpr int kMinVectorizedSampleCount = 4;
+// From this many samples on, listing the classes that top-k keeps is faster than searching the row.
+inline constexpr int kMinListedSampleCount = 8;
 
 }  // namespace torchext

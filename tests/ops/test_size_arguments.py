@@ -122,3 +122,15 @@ def test_short_rows_with_filters_for_each_row(device, class_count):
     assert_close(torchext.filtered_softmax(logits, **filters), probs)
     samples = torchext.sample(logits, 200, **filters)
     assert_distribution(samples + class_count * torch.arange(70)[:, None], probs)
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 1}, {"top_k": 70, "top_p": 0.9}, {"top_k": 9, "softcap": 5.0}], ids=str
+)
+def test_many_samples_after_top_k(device, options):
+    logits = (2 * torch.randn(2, 3000)).round()
+    logits[1, 5:] = -inf
+    samples = torchext.sample(logits, 2000, **options)
+    assert_distribution(
+        samples + torch.tensor([[0], [3000]]), reference.filtered_softmax(logits, **options)
+    )

@@ -6,6 +6,7 @@ of rows, which `embedding_bag` adds in a fixed order.
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from torchext._autograd import (
     load_arguments,
     save_arguments,
 )
+from torchext._library import request_huge_pages
 from torchext._linear.arguments import HeadArguments
 from torchext._linear.chunks import get_default_chunk_size
 from torchext._linear.head import Head, HeadGradients, Names
@@ -136,7 +138,8 @@ class _Entries:
         if "linear_weight" in needs_grad:
             # A row's gradient is either NaN or 0 if its input is not finite.
             input = head.select_input(slice(None)).nan_to_num(0, 0, 0).to(head.weight.dtype)
-            gradients = gradients._replace(linear_weight=_sum_rows(input, *entries))
+            sum_rows = _sum_rows_of_few_bags if input.is_cpu else _sum_rows
+            gradients = gradients._replace(linear_weight=sum_rows(input, *entries))
         if "linear_bias" in needs_grad:
             ones = grads.new_ones(self._row_count, 1, dtype=head.compute_dtype)
             gradients = gradients._replace(linear_bias=_sum_rows(ones, *entries).view(-1))
@@ -151,6 +154,22 @@ def _sum_rows(
     return F.embedding_bag(
         rows, matrix.detach(), offsets, mode="sum", per_sample_weights=factors.to(matrix.dtype)
     )
+
+
+def _sum_rows_of_few_bags(
+    matrix: Tensor, rows: Tensor, factors: Tensor, bags: Tensor, bag_count: int
+) -> Tensor:
+    """The same in huge pages, since faulting in a CPU's result takes longer than the sums."""
+    used_bags, bags = bags.unique_consecutive(return_inverse=True)
+    sums = request_huge_pages(matrix.new_empty(bag_count, matrix.shape[1])).zero_()
+    block_size = math.ceil(_CPU_BLOCK_ELEMENTS / matrix.shape[1])
+    starts = range(0, len(used_bags), block_size)
+    bounds = [*torch.searchsorted(bags, bags.new_tensor(starts)).tolist(), len(bags)]
+    for start, (begin, end) in zip(starts, pairwise(bounds), strict=True):
+        block, entries = used_bags[start : start + block_size], slice(begin, end)
+        terms = rows[entries], factors[entries], bags[entries] - start
+        sums.index_copy_(0, block, _sum_rows(matrix, *terms, len(block)))
+    return sums
 
 
 def _infer_logits(arguments: SupportArguments) -> Tensor:

@@ -44,6 +44,7 @@ class FilteredRow {
     return true;
   }
 
+  const Filters& get_filters() const { return filters_; }
   const Logits& get_logits() const { return logits_; }
   Threshold<ComputeType> get_threshold() const { return threshold_; }
 
