@@ -177,7 +177,7 @@ def head() -> Iterator[Group]:
 
 
 def _make_trl_groups(token_count: int, *layer: Any) -> Iterator[Group]:
-    grid = product(["SFT", "DPO", "GRPO", "distillation"], [False, True])
+    grid = product(["SFT", "DPO", "KTO", "GRPO", "distillation"], [False, True])
     cases = [TrlHeadCase(token_count, *layer, *options) for options in grid]
     yield Group("TRL's head +backward", cases, worst_goal=2)
     yield Group("support +backward", [SupportCase(token_count, *layer)], worst_goal=20)

@@ -13,7 +13,8 @@ from timing import Call, time_interleaved
 _OUTPUTS = {
     "SFT": ("log_probs", "entropy", "is_top1"),
     "DPO": ("log_probs", "entropy", "mean_logits", "is_top1"),
-    "GRPO": ("log_probs", "entropy"),
+    "KTO": ("log_probs", "entropy", "mean_logits"),
+    "GRPO": ("log_probs", "entropy"),  # RLOO requests these too.
 }
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import random
 import resource
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import datasets
 import peft
@@ -77,8 +78,8 @@ def train(is_patched: bool, options: argparse.Namespace) -> tuple[list[float], s
 
 def train_in_new_process(is_patched: bool, options: argparse.Namespace) -> tuple[list[float], str]:
     """Neither run then sees the other's peak memory."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(train, (is_patched, options))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        return executor.submit(train, is_patched, options).result()
 
 
 if __name__ == "__main__":
