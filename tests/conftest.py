@@ -102,7 +102,7 @@ def device(backend, pytestconfig, request):
 @pytest.fixture
 def fused_head(monkeypatch):
     """Makes a small head take the path of a large one."""
-    monkeypatch.setattr("torchext._linear.unfused.MAX_LOGIT_COUNT", 0)
+    monkeypatch.setattr("torchext._linear.chunks.MIN_CHUNK_ELEMENTS", 0)
 
 
 @pytest.fixture

@@ -150,14 +150,22 @@ def get_activation_memory_budget(node_metadata: dict[str, Any]) -> float:
 
 
 @functools.cache
+def has_onednn_matmul(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies this 16-bit dtype on this processor."""
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+@functools.cache
 def has_fast_cpu_matmul(dtype: torch.dtype) -> bool:
     """Without instructions for it, a 16-bit matmul takes 3 to 90 times as long as in float32."""
-    if dtype == torch.bfloat16:
-        features = torch.cpu.get_capabilities()
-        # oneDNN emulates those instructions on the first processors with AVX-512.
-        is_emulated = features.get("avx512_f") and not features.get("avx512_bf16")
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not is_emulated
-    return dtype != torch.float16 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    if dtype.itemsize > 2:
+        return True
+    features = torch.cpu.get_capabilities()
+    # oneDNN emulates bfloat16 on the first processors with AVX-512.
+    is_emulated = features.get("avx512_f") and not features.get("avx512_bf16")
+    return has_onednn_matmul(dtype) and not is_emulated
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -33,10 +33,13 @@ concept IsRowAccessor = requires(Accessor accessor, PerRowRef ref, InputRef oper
   { accessor.load_temperature() } -> std::same_as<Vector>;
   // It is 0 if ignore_index or row_mask excludes the row, and otherwise 1.
   { accessor.is_valid_row() } -> std::same_as<Vector>;
+  // If it is true, no label of a row is ignored. A backend that does not know returns false.
+  { accessor.has_only_valid_labels() } -> std::same_as<bool>;
   // It loads a per-class operand at the row's label, or gives 0 without one.
   { accessor.load_at_label(operand) } -> std::same_as<Vector>;
-  // They call f with an accessor for each of the row's labels. Its lanes may be several labels of
-  // one row, so f must pass each per-row value that it captures through that accessor's align_row.
+  // They call f with an accessor for each of the row's labels, possibly twice. Its lanes may be
+  // several labels of one row, so f must pass each per-row value that it captures through that
+  // accessor's align_row.
   { accessor.align_row(value) } -> std::same_as<Vector>;
   accessor.for_each_label(f);
   { accessor.sum_over_labels(f) } -> std::same_as<Vector>;

@@ -1,6 +1,8 @@
 // Penalties on a CPU. A row's histories are a dense list, and the hash table has indices into it.
 #include "math/penalties.h"
 
+#include <span>
+
 #include "cpu/parallel.h"
 #include "cpu/workspace.h"
 
@@ -49,8 +51,7 @@ class HistoryTable {
     return histories_[slots_[slot] += is_new * size_];
   }
 
-  const ClassHistory* begin() const { return histories_ + 1; }
-  const ClassHistory* end() const { return begin() + size_; }
+  TORCHEXT_INLINE void for_each_history(auto f) const { std::for_each_n(histories_ + 1, size_, f); }
 
  private:
   uint32_t slot_count_, size_ = 0;
@@ -58,8 +59,32 @@ class HistoryTable {
   ClassHistory* histories_;
 };
 
+// For a row with more tokens than classes, which has a history for each class.
+class DenseHistoryTable {
+ public:
+  DenseHistoryTable(BumpAllocator& allocator, int64_t class_count)
+      : histories_(allocator.allocate<ClassHistory>(class_count), class_count) {}
+
+  void clear() { std::ranges::fill(histories_, ClassHistory{kNoClass}); }
+
+  TORCHEXT_INLINE ClassHistory& find_or_insert(int64_t class_index) {
+    histories_[class_index].class_index = class_index;
+    return histories_[class_index];
+  }
+
+  TORCHEXT_INLINE void for_each_history(auto f) const {
+    for (const ClassHistory& history : histories_) {
+      if (history.class_index != kNoClass) f(history);
+    }
+  }
+
+ private:
+  std::span<ClassHistory> histories_;
+};
+
+template <class Table>
 __attribute__((noinline)) void penalize_row(const PenaltyParams& params, const RowCoordinates& row,
-                                            HistoryTable table) {
+                                            Table table) {
   const Penalties penalties = params.read_penalties(row);
   const TensorRef& input = params.input;
   const int64_t element_size = get_element_size(input.dtype);
@@ -69,21 +94,33 @@ __attribute__((noinline)) void penalize_row(const PenaltyParams& params, const R
     __builtin_prefetch(logits + class_index * stride_bytes, 1, 2);
     return table.find_or_insert(class_index);
   };
+  const uint64_t class_count = params.class_count;
   table.clear();
   for_each_index(params.bias_index, row, params.bias_count, [&](int64_t i, int64_t class_index) {
     if (class_index >= 0) find_history(class_index).bias += params.read_bias_value(row, i);
   });
   for_each_index(params.token_ids, row, params.token_count, [&](int64_t i, int64_t class_index) {
-    if (uint64_t(class_index) >= uint64_t(params.class_count)) return;  // See read_token_id.
+    if (uint64_t(class_index) >= class_count) return;  // See read_token_id.
     ClassHistory& history = find_history(class_index);
     ++(i < penalties.prompt_length ? history.prompt_count : history.generated_count);
   });
   dispatch_floating_dtype(input.dtype, [&]<class StorageType>(StorageType) {
-    for (const ClassHistory& history : table) {
+    table.for_each_history([&](const ClassHistory& history) {
       StorageType& logit =
           *reinterpret_cast<StorageType*>(logits + history.class_index * stride_bytes);
       logit = convert<StorageType>(penalties.apply(convert<double>(logit), history));
-    }
+    });
+  });
+}
+
+template <class Table>
+void penalize_rows(const PenaltyParams& params) {
+  const int64_t row_cost = kScalarStepCost * (params.token_count + params.bias_count);
+  parallel_for(params.get_row_count(), row_cost, [&](int64_t begin, int64_t end) {
+    const WorkspaceScope workspace_scope;
+    const auto table = make_workspace<Table>(WorkspaceKind::kRow, params.get_max_history_count());
+    for (int64_t row_index = begin; row_index < end; ++row_index)
+      penalize_row(params, params.unravel_row_index(row_index), table);
   });
 }
 
@@ -101,14 +138,8 @@ void check_penalties(const PenaltyParams& params) {
 }
 
 void launch_penalties(const PenaltyParams& params, DeviceContext&) {
-  const int64_t row_cost = kScalarStepCost * (params.token_count + params.bias_count);
-  parallel_for(params.get_row_count(), row_cost, [&](int64_t begin, int64_t end) {
-    const WorkspaceScope workspace_scope;
-    const auto table =
-        make_workspace<HistoryTable>(WorkspaceKind::kRow, params.get_max_history_count());
-    for (int64_t row_index = begin; row_index < end; ++row_index)
-      penalize_row(params, params.unravel_row_index(row_index), table);
-  });
+  params.get_max_history_count() == params.class_count ? penalize_rows<DenseHistoryTable>(params)
+                                                       : penalize_rows<HistoryTable>(params);
 }
 
 }  // namespace torchext

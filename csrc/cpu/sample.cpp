@@ -36,8 +36,11 @@ class LogitSampler {
       return true;
     };
     const int64_t top_k = filtered_.get_filters().top_k;
-    if (top_k > 0 && sample_count >= kMinListedSampleCount &&
-        Cdf::should_use_cdf(top_k, sample_count)) {
+    if (top_k == 1 && sample_count > 0) {
+      params_.make_stream(row);  // It checks the row's offset.
+      for (int64_t i = 0; i < sample_count; ++i) store_sample(i, tie_end_index - 1);
+    } else if (top_k > 0 && sample_count >= kMinListedSampleCount &&
+               Cdf::should_use_cdf(top_k, sample_count)) {
       sample_from_list(row, top_k, store_sample);
     } else if (uses_cdf) {
       filtered_.build_cdf(cdf_);
@@ -221,15 +224,21 @@ void store_capped_and_masked(const CapAndMaskParams& params, const RowCoordinate
 }  // namespace
 
 void launch_sampler(const LogitSamplingParams& params, DeviceContext&) {
-  if (params.draft.is_enabled()) return sample_rows<DraftVerifier>(params, false);
+  const bool is_short = params.class_count <= kMaxShortSamplerClassCount;
+  const int64_t short_row_cost = kSampleCost * (params.sample_count + 1);
+  if (params.draft.is_enabled()) {
+    if (!is_short) return sample_rows<DraftVerifier>(params, false);
+    return for_each_short_rows(params, short_row_cost,
+                               [&](auto& requests) { verify_short_rows(params, requests); });
+  }
   if (is_short_argmax(params)) {
     return for_each_short_rows(params, params.class_count + params.sample_count,
                                [&](auto& rows) { sample_argmax(params, rows); });
   }
-  if (params.class_count <= kMaxShortSamplerClassCount) {
-    const int64_t row_cost = kSampleCost * (params.sample_count + 1);
-    return for_each_short_rows(params, row_cost,
-                               [&](auto& rows) { ShortRowSampler(params, rows).sample_rows(); });
+  if (is_short) {
+    return for_each_short_rows(params, short_row_cost, [&](auto& rows) {
+      ShortRowSampler(params, rows).sample_rows(rows.get_lanes());
+    });
   }
   if (params.cap_and_mask.is_enabled())
     return sample_rows<AllowedLogitSampler>(params, false, true);

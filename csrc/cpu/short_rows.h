@@ -34,6 +34,8 @@ class ShortRows {
         size_(std::min<int64_t>(kLaneCount, layout.sizes[0] - first.at[0])) {}
 
   int get_size() const { return size_; }
+  // A bit for each row.
+  uint64_t get_lanes() const { return ~uint64_t{0} >> (64 - size_); }
 
   RowCoordinates get_coordinates(int lane) const {
     RowCoordinates row = first_;

@@ -4,6 +4,7 @@
 
 #include "cpu/candidate_sort.h"
 #include "cpu/row/block_sums.h"
+#include "cpu/sampling/weighted_select.h"
 #include "cpu/short_rows.h"
 
 namespace torchext {
@@ -27,7 +28,10 @@ class TopLogProbKernel {
         tile_maxima_(allocator.allocate<ComputeType>(tile_count_)),
         tile_sums_(allocator.allocate<ComputeType>(tile_count_)),
         lane_maxima_(allocator.allocate<ComputeType>(maximum_count_)),
-        selection_(allocator.allocate<ComputeType>(maximum_count_)),
+        selection_size_(selects_from_logits() ? params.class_count : maximum_count_),
+        selection_(allocator.allocate<ComputeType>(selection_size_)),
+        buffers_{allocator.allocate<ComputeType>(selection_size_),
+                 allocator.allocate<ComputeType>(selection_size_)},
         // See find_lower_bound, and add k ties.
         sorter_(allocator, std::min((2 * kSegmentVectorCount + 1) * params.k, params.class_count) +
                                kLaneCount) {}
@@ -146,9 +150,23 @@ class TopLogProbKernel {
     tile_sums_[tile] = horizontal_reduce(sum, kAdd).v[0];
   }
 
+  // The lane maxima give a close bound only if they are several times k.
+  bool selects_from_logits() const {
+    return 2 * params_.k > maximum_count_ &&
+           params_.class_count >= kMinSelectedClassesPerRank * params_.k + kMinSelectedClassCount;
+  }
+
   // At least k logits reach the result, and at most 2 * k lane maxima exceed it.
   ComputeType find_lower_bound() const {
     const int64_t k = params_.k;
+    if (selects_from_logits()) {
+      for (int64_t first = 0; first < params_.class_count; first += kTileSize) {
+        const int size = std::min<int64_t>(kTileSize, params_.class_count - first);
+        const ComputeType* values = load(first, size, selection_ + first);
+        if (values != selection_ + first) std::copy_n(values, size, selection_ + first);
+      }
+      return select_largest(selection_, params_.class_count, k, buffers_).value;
+    }
     if (k > maximum_count_) return kNegativeInfinity;
     // The groups are interleaved, so that a run of large logits is spread over all of them.
     const int64_t group_count = std::min(ceil_div(3 * k, kLaneCount) * kLaneCount, maximum_count_);
@@ -168,8 +186,7 @@ class TopLogProbKernel {
   }
 
   ComputeType select_kth_largest(int64_t count) const {
-    std::nth_element(selection_, selection_ + params_.k - 1, selection_ + count, std::greater());
-    return selection_[params_.k - 1];
+    return select_largest(selection_, count, params_.k, buffers_).value;
   }
 
   // Lists the logits above `bound` and the first k that equal it, and returns their number.
@@ -198,7 +215,9 @@ class TopLogProbKernel {
 
   const TopLogProbParams& params_;
   const int64_t tile_count_, maximum_count_;
-  ComputeType *tile_maxima_, *tile_sums_, *lane_maxima_, *selection_;
+  ComputeType *tile_maxima_, *tile_sums_, *lane_maxima_;
+  const int64_t selection_size_;
+  ComputeType *selection_, *buffers_[2];
   CandidateSorter<ComputeType> sorter_;
 
   // The current row.

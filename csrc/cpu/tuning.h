@@ -88,6 +88,11 @@ inline constexpr int kMaxShortSamplerClassCount = 32;
 inline constexpr int kMaxShortArgmaxClassCount = 192;
 inline constexpr int kMaxShortTopStepCount = 1024;  // It limits k times the class count.
 
+// top_log_probs sorts all classes unless it has this many for each rank, and this many more.
+
+inline constexpr int kMinSelectedClassesPerRank = 3;
+inline constexpr int kMinSelectedClassCount = 64;
+
 // Samplers.
 
 inline constexpr int kSegmentSize = 256;

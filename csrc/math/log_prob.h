@@ -38,7 +38,7 @@ struct LogProbParams : RowOpBase {
   // 1 for a row with any label that is not ignored, else 0.
   template <class Accessor, class Vector = ValueTypeOf<Accessor>>
   TORCHEXT_INLINE Vector has_valid_label(Accessor& accessor) const {
-    if (label_count == 1) return accessor.is_valid_row();
+    if (label_count == 1 || accessor.has_only_valid_labels()) return accessor.is_valid_row();
     return minimum(accessor.sum_over_labels([](const auto& label) { return label.is_valid_row(); }),
                    Vector(1));
   }

@@ -80,6 +80,10 @@ struct LogitSamplingParams : SamplingParams {
     store_threshold(row, Threshold<ComputeType>::make_empty());
   }
 
+  TORCHEXT_INLINE int64_t load_draft_sample(const RowCoordinates& row) const {
+    return *samples.get_pointer<int64_t>(samples.get_offset(row));
+  }
+
   // Finds the request's first rejection, after which `samples` need not be set, and writes -1
   // there. Apart from draft tokens, only the data of the positions up to that one can be an error.
   TORCHEXT_INLINE void truncate_at_rejection(const RowCoordinates& request) const {
@@ -93,7 +97,7 @@ struct LogitSamplingParams : SamplingParams {
         store_sample(row, 0, -1);
         continue;
       }
-      const int64_t token = *samples.get_pointer<int64_t>(samples.get_offset(row));
+      const int64_t token = load_draft_sample(row);
       if (token == invalid_index) {
         if (!allows_invalid_rows) report_error(DataError::kLogits, row, quiet_nan<double>());
         store_sample(row, 0, draft.invalid_token);

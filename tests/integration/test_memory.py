@@ -10,7 +10,7 @@ from memory import peak_bytes
 
 import torchext as te
 from torchext._library import get_workspace_bytes
-from torchext._linear import head
+from torchext._linear import matmul
 
 MAX_PER_ROW_BYTES = 16
 MAX_SCALAR_BYTES = {"cpu": 64, "cuda": 8 * 512}  # CUDA allocates in blocks of 512 bytes.
@@ -63,7 +63,7 @@ def test_linear_peak_memory(device, function):
 def test_linear_peak_memory_is_at_most_unfused(
     device, monkeypatch, class_count, row_count, dtype, has_fast_matmul, ignored_fraction
 ):
-    monkeypatch.setattr(head, "has_fast_cpu_matmul", lambda _: has_fast_matmul)
+    monkeypatch.setattr(matmul, "has_fast_cpu_matmul", lambda _: has_fast_matmul)
     # The bound excludes oneDNN's workspaces, whose sizes depend on the processor.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x, weight = (make_logits(count, 160, dtype=dtype) for count in (row_count, class_count))
@@ -81,6 +81,8 @@ def test_linear_peak_memory_is_at_most_unfused(
     unfused = measure_peak_bytes(lambda: F.cross_entropy(F.linear(x, weight), labels))
     if ignored_fraction and row_count < 80:  # The valid rows' input is copied at the peak.
         unfused += x.nbytes
+    if not has_fast_matmul:  # These are the float32 blocks of the weight's gradient.
+        unfused += weight.nbytes // 4 + 2 * x.nbytes
     assert fused <= unfused + MAX_PER_ROW_BYTES * row_count + MAX_SCALAR_BYTES[device]
 
 

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from torchext._linear import unfused
+from torchext._linear import chunks
 from torchext.transformers import patch_causal_lm, unpatch_causal_lm
 
 
@@ -98,7 +98,7 @@ def check_trl_trainers(output_directory):
 
 def run_rank(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    unfused.MAX_LOGIT_COUNT = 0
+    chunks.MIN_CHUNK_ELEMENTS = 0
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     check_wrapper(DistributedDataParallel, is_tied=True)
     check_wrapper(partial(DistributedDataParallel, static_graph=True), is_patched_first=False)

@@ -153,14 +153,12 @@ def test_bitwise_invariant_to_thread_count_and_batch(
             torch.testing.assert_close(actual, [z[batch] for z in expected], rtol=0, atol=0)
 
 
-def run_all_ops(seed):
+def run_all_ops(seed, has_backward=True):
     generator = torch.Generator().manual_seed(seed)
     shape = 2 + seed % 5, 10 * 3 ** (seed % 9)
     arguments = [torch.randn(shape, generator=generator).requires_grad_() for _ in range(2)]
-    calls = ROW_OP_CASES.values()
-    results = [
-        call_with_gradients(lambda x, y, call=call: call(x, y, 0.7), arguments) for call in calls
-    ]
+    calls = [lambda x, y, call=call: call(x, y, 0.7) for call in ROW_OP_CASES.values()]
+    results = [call_with_gradients(f, arguments) if has_backward else f(*arguments) for f in calls]
     return torch.cat([x.detach().flatten() for x in tree_leaves(results)])
 
 
@@ -175,12 +173,14 @@ class ResultDataset(torch.utils.data.Dataset):
         return 9
 
     def __getitem__(self, seed):
-        return run_all_ops(seed), torchext.multinomial(torch.ones(1000), 8)
+        # Autograd rejects a forked process once it has threads for a GPU, even a fake one.
+        return run_all_ops(seed, has_backward=False), torchext.multinomial(torch.ones(1000), 8)
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_data_loader_workers(start):
-    expected = list(map(run_all_ops, range(9)))  # The thread pool is running before the fork.
+    # The thread pool is running before the fork.
+    expected = [run_all_ops(seed, has_backward=False) for seed in range(9)]
     loader = torch.utils.data.DataLoader(
         ResultDataset(), None, num_workers=2, multiprocessing_context=start, timeout=200
     )

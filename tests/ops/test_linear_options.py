@@ -12,7 +12,7 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchext
-from torchext._linear import head
+from torchext._linear import matmul
 
 requires_torch_function = pytest.mark.skipif(
     not hasattr(F, "linear_cross_entropy"), reason="this torch has no linear_cross_entropy"
@@ -93,7 +93,7 @@ def test_float32_kernels_overwrite_the_logits(device, class_count, chunk_size):
 @pytest.mark.parametrize(("hidden_size", "class_count"), [(8, 70), (40, 70), (40, 6)])
 def test_float32_logits(device, monkeypatch, hidden_size, class_count, dtype, chunk_size, is_fast):
     """Both ways to multiply on a CPU, whichever this one would select."""
-    monkeypatch.setattr(head, "has_fast_cpu_matmul", lambda _: is_fast)
+    monkeypatch.setattr(matmul, "has_fast_cpu_matmul", lambda _: is_fast)
     x, weight, bias, labels = make_linear_inputs((21,), hidden_size, class_count, dtype)
     rtol = 4 * RELATIVE_TOLERANCE[dtype]
     options = {"linear_bias": bias, "logit_scale": 0.3, "chunk_size": chunk_size}

@@ -5,6 +5,7 @@ from math import inf, nan
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import reference
 from helpers.assertions import assert_close, assert_distribution, assert_matches_reference
 from helpers.inputs import DTYPES, apply_layout, make_logits
@@ -22,7 +23,7 @@ pytestmark = [
 layouts = st.sampled_from(["contiguous", "permuted", "sliced"])
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     row_count=st.sampled_from([1, 3, 37]),
     class_count=st.sampled_from([3, 65, 300, 4099]),
@@ -31,14 +32,25 @@ layouts = st.sampled_from(["contiguous", "permuted", "sliced"])
     index_dtype=st.sampled_from([torch.int64, torch.int16]),
     layout=layouts,
     index_layout=layouts,
+    has_ignored_indices=st.booleans(),
 )
 def test_many_indices(
-    device, row_count, class_count, index_count, dtype, index_dtype, layout, index_layout
+    device,
+    row_count,
+    class_count,
+    index_count,
+    dtype,
+    index_dtype,
+    layout,
+    index_layout,
+    has_ignored_indices,
 ):
     torch.manual_seed(index_count)
     logits = make_logits(row_count, class_count, dtype=dtype, layout=layout)
     index = torch.randint(class_count, (row_count, index_count))
-    index[:, 1], index[1:2], index[2:, 0] = class_count - 1, -100, -100
+    index[:, 1] = class_count - 1
+    if has_ignored_indices:
+        index[1:2], index[2:, 0] = -100, -100
     index = apply_layout(index.to(index_dtype), index_layout)
     options = {"temperature": torch.rand(row_count) + 0.5, "softcap": 9.0, "return_entropy": True}
     assert_matches_reference("log_prob", logits, index, rtol=3e-6, **options)
@@ -80,8 +92,8 @@ def test_many_distinct_samples(device, sample_count):
 
 @settings(max_examples=60)
 @given(
-    class_count=st.sampled_from([1, 2, 3, 8, 31, 64, 65, 900]),
-    fraction=st.sampled_from([0, 0.2, 1]),
+    class_count=st.sampled_from([1, 2, 3, 8, 31, 64, 65, 900, 4099]),
+    fraction=st.sampled_from([0, 0.01, 0.2, 1]),
     values=st.sampled_from(["normal", "ties", "outliers"]),
     dtype=st.sampled_from(DTYPES),
     layout=layouts,
@@ -134,3 +146,34 @@ def test_many_samples_after_top_k(device, options):
     assert_distribution(
         samples + torch.tensor([[0], [3000]]), reference.filtered_softmax(logits, **options)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_short_rows_have_the_same_samples_in_any_batch(device, dtype):
+    logits, seed = torch.randn(70, 9, dtype=dtype), torch.arange(70) << 33
+    options = {"top_p": 0.9, "offset": 2**40}
+    rows = [torchext.sample(x, 5, seed=s, **options) for x, s in zip(logits, seed, strict=True)]
+    assert torch.equal(torchext.sample(logits, 5, seed=seed, **options), torch.stack(rows))
+
+
+@pytest.mark.parametrize("has_probs", [False, True])
+def test_verification_of_few_classes_equals_that_of_many(device, has_probs):
+    logits, probs = torch.randn(70, 4, 2), torch.randn(70, 3, 2).softmax(-1)
+    logits[::9, 1], probs[::5, 0] = nan, torch.tensor([1.0, 0])
+    draft_tokens = torch.randint(2, (70, 3))
+    draft_tokens[::4, 2] = -1
+
+    def verify(padding_count):
+        return torchext.verify_draft_tokens(
+            F.pad(logits, (0, padding_count), value=-inf),
+            draft_tokens,
+            F.pad(probs, (0, padding_count)) if has_probs else None,
+            seed=torch.arange(70),
+            offset=3,
+            invalid_index=-7,
+        )
+
+    tokens, accepted_count = verify(0)
+    assert (tokens == -7).any()
+    assert accepted_count.unique().tolist() == [0, 1, 2, 3]
+    torch.testing.assert_close((tokens, accepted_count), verify(40), rtol=0, atol=0)

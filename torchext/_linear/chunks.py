@@ -16,12 +16,15 @@ from torchext._validation import NONE
 
 TARGET_CHUNK_COUNT = 5  # Each chunk reads and writes the weight's gradient once more.
 MAX_CHUNK_ELEMENTS = 2**28  # 1 GiB of float32 logits.
+MIN_CHUNK_ELEMENTS = 2**20  # Smaller chunks would cost more time than 4 MiB are worth.
 MIN_CHUNK_ROWS = 128  # A matmul with fewer rows is limited by reading the weight.
 
 
 def get_default_chunk_size(row_count: int, class_count: int) -> int:
-    max_rows = MAX_CHUNK_ELEMENTS // max(class_count, 1)
-    return max(min(math.ceil(row_count / TARGET_CHUNK_COUNT), max_rows), MIN_CHUNK_ROWS)
+    min_rows, max_rows = (
+        x // max(class_count, 1) for x in (MIN_CHUNK_ELEMENTS, MAX_CHUNK_ELEMENTS)
+    )
+    return max(min(math.ceil(row_count / TARGET_CHUNK_COUNT), max_rows), min_rows, MIN_CHUNK_ROWS)
 
 
 class ChunkPlan(NamedTuple):

@@ -18,7 +18,12 @@ from torchext._autograd import (
     load_arguments,
     save_arguments,
 )
-from torchext._linear.arguments import PER_ROW_GRADIENT, UNIFORM_GRADIENT, LinearArguments
+from torchext._linear.arguments import (
+    PER_ROW_GRADIENT,
+    UNIFORM_GRADIENT,
+    HeadArguments,
+    LinearArguments,
+)
 from torchext._linear.chunks import ChunkPlan
 from torchext._linear.driver import (
     ForwardResults,
@@ -33,7 +38,7 @@ from torchext._linear.driver import (
 from torchext._linear.head import Head, Names
 from torchext._linear.kernel import GradOutputs
 from torchext._linear.shard_kernel import ShardKernel
-from torchext._linear.unfused import compute_small_logits
+from torchext._linear.unfused import is_small
 from torchext._operator import Operator, check_out_of_memory
 from torchext._ops.scale_rows import decompose_scale_gradient, scale_gradient
 from torchext._records import OutputMask, RecordLayout, Values
@@ -105,7 +110,7 @@ class LinearOperator[Params]:
 
     Args:
         make_kernel: Takes a `Head`, a record of `params_type` and a `VocabShard`.
-        compute_unfused: Takes a small head's logits and that record. It may decline with None.
+        compute_unfused: Takes a small head and that record. It may decline with None.
     """
 
     def __init__(
@@ -113,7 +118,7 @@ class LinearOperator[Params]:
         name: str,
         params_type: type[Params],
         make_kernel: Callable[..., Any],
-        compute_unfused: Callable[[Tensor, Params], RowOutputs | None],
+        compute_unfused: Callable[[HeadArguments, Params], RowOutputs | None],
     ) -> None:
         self.name, self._make_kernel, self._compute_unfused = name, make_kernel, compute_unfused
         self.layout = RecordLayout(LinearArguments[params_type])  # type: ignore[valid-type]
@@ -144,12 +149,9 @@ class LinearOperator[Params]:
     ) -> RowOutputs:
         arguments = arguments if shard is None else arguments._replace(shard=shard)
         outputs = None
-        if not (arguments.chunk_size or arguments.shard.group_names):
-            logits = compute_small_logits(arguments.head)
+        if not (arguments.chunk_size or arguments.shard.group_names) and is_small(arguments.head):
             try:
-                outputs = (
-                    None if logits is None else self._compute_unfused(logits, arguments.params)
-                )
+                outputs = self._compute_unfused(arguments.head, arguments.params)
             except ValueError:
                 self.make_plan(arguments)  # Its errors have the names of this function's arguments.
                 raise

@@ -11,8 +11,11 @@ from torch.backends.cuda import matmul as cuda_matmul
 from torchext._decompositions import make_nan_term
 from torchext._library import request_huge_pages
 from torchext._linear.arguments import HeadArguments
-from torchext._linear.matmul import multiply_into
-from torchext._torch_compat import has_fast_cpu_matmul
+from torchext._linear.matmul import (
+    multiply_into,
+    should_convert_for_gradients,
+    should_convert_for_logits,
+)
 
 type Rows = slice | Tensor  # Of the flattened row shape: a range, or ascending indices.
 type Names = Collection[str]  # Of the arguments that need a gradient.
@@ -72,10 +75,19 @@ class Head:
     def select_input(self, rows: Rows) -> Tensor:
         return self._flat_input[rows].to(self.matmul_dtype)
 
-    def select_matmul_dtype(self, needs_float32_result: bool) -> torch.dtype:
-        """Return float32 in place of a 16-bit dtype whose matmul is slow or would fail."""
+    def select_matmul_dtype(
+        self, needs_float32_result: bool, input: Tensor | None = None
+    ) -> torch.dtype:
+        """Return float32 in place of a 16-bit dtype whose matmul is slow or would fail.
+
+        The matmul is for the logits of `input`, or else for a gradient.
+        """
         if self.input.is_cpu:  # It has no matmul from 16 bits into float32.
-            is_usable = has_fast_cpu_matmul(self.matmul_dtype) and not needs_float32_result
+            is_usable = not needs_float32_result and not (
+                should_convert_for_gradients(self.matmul_dtype)
+                if input is None
+                else should_convert_for_logits(input, self.class_count, self.matmul_dtype)
+            )
         elif self.bias is not None and torch.cuda.tunable.is_enabled():
             is_usable = False  # TunableOp rejects a float32 result with a vector addend.
         elif self.matmul_dtype == torch.float16:
@@ -85,9 +97,11 @@ class Head:
         return self.matmul_dtype if is_usable else self.compute_dtype
 
     def compute_logits(self, rows: Rows, output: Tensor) -> None:
-        dtype = self.select_matmul_dtype(self.logit_dtype != self.matmul_dtype)
-        operands = self.select_input(rows), self.cast_weight.T
-        multiply_into(output, *operands, dtype, self.scale, self.cast_bias, self.scale)
+        input = self.select_input(rows)
+        dtype = self.select_matmul_dtype(self.logit_dtype != self.matmul_dtype, input)
+        multiply_into(
+            output, input, self.cast_weight.T, dtype, self.scale, self.cast_bias, self.scale
+        )
 
     def count_flops(self, row_count: int, needs_grad: Names) -> int:
         matmul_count = 1 + ("input" in needs_grad) + ("linear_weight" in needs_grad)
@@ -192,16 +206,8 @@ class GradientSums:
         # A row's gradient is either NaN or 0 if its input is not finite, and 0 * NaN must add 0.
         if not (input.is_cpu and input.sum().isfinite()):
             input = input.nan_to_num(0, 0, 0)
-        # With fewer rows or classes, converted copies would exceed an unfused call's peak memory.
-        (row_count, hidden_size), class_count = input.shape, grad_logits.shape[1]
-        can_convert_operands = row_count >= hidden_size and class_count >= 4 * hidden_size
-        dtype = (
-            self._dtype
-            if can_convert_operands or self._weight_dtype != input.dtype
-            else input.dtype
-        )
         self._grad_weight = self._add_product(
-            self._grad_weight, self._weight_dtype, grad_logits.T, input, dtype
+            self._grad_weight, self._weight_dtype, grad_logits.T, input, self._dtype
         )
 
     def _add_product(

@@ -2,41 +2,65 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from torchext._linear import chunks
 from torchext._linear.arguments import HeadArguments
+from torchext._linear.matmul import should_convert_for_gradients, should_convert_for_logits
 from torchext._torch_compat import is_recorded, is_transform_active
 
-MAX_LOGIT_COUNT = 2**20
 MAX_PRODUCT_COUNT = 2**27  # Of rows, classes and hidden size.
 MIN_CLASSES_PER_ENTRY = 32  # For a denser support, a matmul over all classes is faster.
+_MIN_CONVERTED_PRODUCT_COUNT = 2**15  # With fewer, the conversions take longer than the matmuls.
+_MAX_CONVERTED_ELEMENTS = 2**21  # Larger operands are converted in blocks, by the fused head.
 
 
-def compute_small_logits(head: HeadArguments, support: Tensor | None = None) -> Tensor | None:
-    """Return the differentiable logits of a small head on the CPU, and otherwise None."""
+def is_small(head: HeadArguments, support: Tensor | None = None) -> bool:
+    """Whether `compute_small_logits` serves this head, which must then be on the CPU."""
     input, weight = head.input, head.linear_weight
     if is_compiling() or is_transform_active() or not input.is_cpu or type(input) is not Tensor:
-        return None
-    class_count, hidden_size = weight.shape
-    product_count = input.numel() * class_count
-    if not 0 < product_count <= min(MAX_PRODUCT_COUNT, MAX_LOGIT_COUNT * hidden_size):
-        return None
+        return False
+    (class_count, hidden_size), input_size = weight.shape, input.numel()
+    product_count = input_size * class_count
+    if not 0 < product_count <= min(MAX_PRODUCT_COUNT, chunks.MIN_CHUNK_ELEMENTS * hidden_size):
+        return False
     if (
         support is not None
         and support.numel() * MIN_CLASSES_PER_ENTRY <= product_count // hidden_size
     ):
-        return None
+        return False
     if head.has_float32_logits or head.logit_scale != 1 or is_recorded():
-        return None
+        return False
+    if input_size + class_count * hidden_size > _MAX_CONVERTED_ELEMENTS and _should_convert(head):
+        return False
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return True
     # Autograd would multiply a non-finite row by its gradient of 0.
-    if weight.requires_grad:
-        operand = (
-            input.detach()
-            if input.dtype == head.matmul_dtype
-            else input.detach().to(head.matmul_dtype)
-        )
-        if not math.isfinite(operand.sum().item()):
-            return None
-    return F.linear(input, weight, head.linear_bias)
+    operand = input.detach()
+    if operand.dtype != head.matmul_dtype:
+        operand = operand.to(head.matmul_dtype)
+    return math.isfinite(operand.sum().item())
+
+
+def compute_small_logits(head: HeadArguments) -> Tensor:
+    """Return differentiable logits."""
+    input, weight, bias, dtype, *_ = head
+    if dtype.itemsize > 2 or not _should_convert(head):
+        return F.linear(input, weight, bias)
+    operands = [None if x is None else x.to(dtype).float() for x in (input, weight, bias)]
+    if not torch.is_autocast_enabled("cpu"):
+        return F.linear(*operands).to(dtype)  # type: ignore[arg-type]
+    with torch.autocast("cpu", enabled=False):  # This takes as long as a small matmul.
+        return F.linear(*operands).to(dtype)  # type: ignore[arg-type]
+
+
+def _should_convert(head: HeadArguments) -> bool:
+    input, weight = head.input, head.linear_weight
+    if input.numel() * weight.shape[0] < _MIN_CONVERTED_PRODUCT_COUNT:
+        return False
+    if (input.requires_grad or weight.requires_grad) and torch.is_grad_enabled():
+        return should_convert_for_gradients(head.matmul_dtype)
+    return should_convert_for_logits(input, weight.shape[0], head.matmul_dtype)

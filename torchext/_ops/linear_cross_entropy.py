@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchext._linear.arguments import (
+    HeadArguments,
     LinearArguments,
     parse_chunk_size,
     parse_head,
@@ -25,6 +26,7 @@ from torchext._linear.kernel import (
     make_logit_layout,
     make_placeholder_rows,
 )
+from torchext._linear.unfused import compute_small_logits
 from torchext._ops.cross_entropy import parse_cross_entropy
 from torchext._ops.cross_entropy_operators import (
     CROSS_ENTROPY,
@@ -170,7 +172,8 @@ def _unpack_outputs(
     return RowOutputs(loss, **unpack_row_statistics(row_statistics, row_shape)._asdict())
 
 
-def _compute_unfused(logits: Tensor, params: CrossEntropyParams) -> RowOutputs:
+def _compute_unfused(head: HeadArguments, params: CrossEntropyParams) -> RowOutputs:
+    logits = compute_small_logits(head)
     needs_saved_statistics = False  # The autograd.Function requests them.
     loss, row_statistics, _ = CROSS_ENTROPY.dispatch((logits, needs_saved_statistics) + params[:])
     return _unpack_outputs(loss, row_statistics, logits.shape[:-1])

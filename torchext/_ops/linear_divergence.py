@@ -23,7 +23,7 @@ from torchext._linear.kernel import (
     make_logit_layout,
     make_placeholder_rows,
 )
-from torchext._linear.unfused import compute_small_logits
+from torchext._linear.unfused import compute_small_logits, is_small
 from torchext._ops.divergence import (
     DIVERGENCE,
     DIVERGENCE_BACKWARD_INPLACE,
@@ -178,10 +178,11 @@ class DivergenceKernel:
         return arguments.swap_sides() if self._is_reversed else arguments
 
 
-def _compute_unfused(logits: Tensor, params: _LinearDivergenceParams) -> RowOutputs | None:
-    target_logits = compute_small_logits(params.get_target_head())
-    if target_logits is None:
+def _compute_unfused(head: HeadArguments, params: _LinearDivergenceParams) -> RowOutputs | None:
+    target_head = params.get_target_head()
+    if not is_small(target_head):
         return None
+    logits, target_logits = compute_small_logits(head), compute_small_logits(target_head)
     arguments = DivergenceArguments(logits, target_logits, params.divergence)
     return RowOutputs(compute_divergence(arguments, params.is_reversed))
 

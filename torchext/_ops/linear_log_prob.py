@@ -25,7 +25,7 @@ from torchext._linear.kernel import (
     make_placeholder_rows,
 )
 from torchext._linear.support_logits import SUPPORT_LOGITS, SupportArguments
-from torchext._linear.unfused import compute_small_logits
+from torchext._linear.unfused import compute_small_logits, is_small
 from torchext._ops.cross_entropy_operators import (
     CROSS_ENTROPY,
     CrossEntropyArguments,
@@ -187,11 +187,11 @@ class LogProbKernel:
         return outputs
 
 
-def _compute_unfused(logits: Tensor, options: LinearLogProbParams) -> RowOutputs | None:
+def _compute_unfused(head: HeadArguments, options: LinearLogProbParams) -> RowOutputs | None:
     index: Any = options.log_prob.index
-    if index.ndim > logits.ndim:  # The result would be a view, which limits in-place changes.
+    if index.ndim > head.input.ndim:  # The result would be a view, which limits in-place changes.
         return None
-    result = compute_log_prob(LogProbArguments(logits, options.log_prob))
+    result = compute_log_prob(LogProbArguments(compute_small_logits(head), options.log_prob))
     return RowOutputs(*result) if options.log_prob.return_entropy else RowOutputs(result)
 
 
@@ -214,8 +214,8 @@ def compute_log_prob_over_support(
     skip_padding: bool,
     chunk_size: int = 0,
 ) -> Any:
-    logits = None if chunk_size else compute_small_logits(head, support)
-    if logits is not None:
+    if not chunk_size and is_small(head, support):
+        logits = compute_small_logits(head)
         return compute_over_support(LogProbSupportArguments(logits, support, params))
     logits = Head(head).make_placeholder_logits()
     found = find_support(

@@ -42,7 +42,9 @@ class InnerVectorized {
   }
 
   static int get_batch_size(const Op& op) {
-    if (is_interleaved(op.input)) return op.input.class_stride;
+    // Only one thread reads a batch's labels.
+    if (is_interleaved(op.input) && kLabelCost * op.label_count < op.class_count)
+      return op.input.class_stride;
     const int64_t max_element_count = Op::kHasMapPass && kHasReducePass<Op>
                                           ? kMaxTwoPassBatchBytes / sizeof(ComputeType)
                                           : kMaxOnePassBatchElementCount;

@@ -154,6 +154,8 @@ class RowBatch {
       return Vector::load(lanes);
     }
 
+    TORCHEXT_INLINE bool has_only_valid_labels() const { return batch_.has_plain_labels_; }
+
     TORCHEXT_INLINE Vector load(const TensorRef& operand) const {
       return operand.is_present() ? read(operand) : Vector(operand.float_constant);
     }
@@ -208,7 +210,10 @@ class RowBatch {
         for (; label.k_ < label_count; label.k_ += is_vectorized ? Vector::kLaneCount : 1) {
           if (is_vectorized) {
             label.row_lane_ = lane, label.first_ = first_ + lane;
-            label.size_ = std::min<int64_t>(Vector::kLaneCount, label_count - label.k_);
+            // The last vector overlaps the one before, because a partial one is read lane by lane.
+            label.size_ = std::min<int64_t>(Vector::kLaneCount, label_count);
+            label.repeated_count_ = std::max<int64_t>(label.k_ + label.size_ - label_count, 0);
+            label.k_ -= label.repeated_count_;
             label.labels_ = batch_.read_row_labels(label.first_, label.k_, label.size_, labels,
                                                    Vector::kLaneCount);
           } else if (label.k_ > 0) {
@@ -221,13 +226,11 @@ class RowBatch {
       }
     }
 
-    // A formula may give NaN in a lane past the row's last label.
+    // A lane may repeat a label, or be past the row's last one, where a formula may give NaN.
     TORCHEXT_INLINE Vector clear_padding(const Vector& value) const {
-      if (row_lane_ < 0 || size_ == Vector::kLaneCount) return value;
-      alignas(Vector) ComputeType lanes[2 * Vector::kLaneCount];
-      value.store(lanes);
-      Vector(0).store(lanes + size_);
-      return Vector::load(lanes);
+      if (row_lane_ < 0 || size_ - repeated_count_ == Vector::kLaneCount) return value;
+      const Vector lane = Vector::iota();
+      return select((lane >= Vector(repeated_count_)) & (lane < Vector(size_)), value, Vector(0));
     }
 
     bool is_at_first_label() const { return k_ == 0 && row_lane_ < 0; }
@@ -254,6 +257,7 @@ class RowBatch {
     const int64_t* labels_;
     Vec<ComputeType>* loss_sums_;
     int64_t k_ = 0;
+    int repeated_count_ = 0;
     int row_lane_ = -1;  // If the lanes are one row's labels, that row's lane in per-row values.
   };
 

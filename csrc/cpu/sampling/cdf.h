@@ -17,6 +17,12 @@ class Cdf {
            class_count <= kMaxCdfClassesPerSample * sample_count;
   }
 
+  // The sample is the first class whose cumulative weight exceeds this.
+  TORCHEXT_INLINE static double get_target(double uniform, double total) {
+    // Rounding can raise the product to the total only if that is subnormal.
+    return std::min(uniform * total, std::bit_cast<double>(std::bit_cast<uint64_t>(total) - 1));
+  }
+
   Cdf(BumpAllocator& allocator, int64_t class_count, int64_t sample_count)
       : class_count_(should_use_cdf(class_count, sample_count) ? class_count : 0),
         sums_(allocator.allocate<double>(class_count_ + 1)),
@@ -38,11 +44,8 @@ class Cdf {
   template <class F>
   TORCHEXT_INLINE void sample(int64_t count, RandomStream random, bool is_split, F on_sample) {
     const double total = sums_[class_count_ - 1];
-    // Rounding can raise a target to the total only if that is subnormal.
-    const double max_target = std::bit_cast<double>(std::bit_cast<int64_t>(total) - 1);
-    const auto get_target = [=](double uniform) { return std::min(uniform * total, max_target); };
     const auto search_linearly = [&](double uniform) {
-      const double target = get_target(uniform);
+      const double target = get_target(uniform, total);
       int64_t index = 0;
       for (int64_t i = 0; i < class_count_; ++i) index += sums_[i] <= target;
       return index;
@@ -74,7 +77,7 @@ class Cdf {
     for (int64_t i = class_count_; i-- > 0;)
       guide_table_[i] = std::min(guide_table_[i], guide_table_[i + 1]);
     sample_batches([&](double uniform) {
-      const double target = get_target(uniform);
+      const double target = get_target(uniform, total);
       int64_t index = guide_table_[get_bucket(target)];
       index += sums_[index] <= target;
       while (sums_[index] <= target) ++index;

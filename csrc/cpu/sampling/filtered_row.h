@@ -112,9 +112,9 @@ class FilteredRow {
   ThresholdCount<ComputeType> find_top_k(int64_t k) {
     // The k-th largest segment maximum is a lower bound of the k-th largest logit.
     const int64_t segment_count = tree_.leaf_count;
-    const ComputeType lower_bound = k <= segment_count
-                                        ? select_largest(segment_maxima_, segment_count, k).value
-                                        : -infinity<ComputeType>();
+    const ComputeType lower_bound =
+        k <= segment_count ? select_largest(segment_maxima_, segment_count, k, lists_.buffers).value
+                           : -infinity<ComputeType>();
     ComputeType* end = lists_.candidates;
     for (int64_t segment = 0; segment < segment_count; ++segment) {
       if (!(segment_maxima_[segment] > lower_bound)) continue;
@@ -123,7 +123,7 @@ class FilteredRow {
     }
     candidate_count_ = end - lists_.candidates;
     if (candidate_count_ < k) return {lower_bound, k - candidate_count_};
-    return select_largest(lists_.candidates, candidate_count_, k);
+    return select_largest(lists_.candidates, candidate_count_, k, lists_.buffers);
   }
 
   ThresholdCount<ComputeType> find_top_p(double p, ThresholdCount<ComputeType> top_k) {
@@ -141,7 +141,7 @@ class FilteredRow {
     if (!top_k.has_all_ties() && top_k.value > -infinity<ComputeType>())
       end = std::fill_n(end, top_k.tie_count, top_k.value);
     const List list(begin, end - begin, -infinity<ComputeType>());
-    const double total = sum_weights(list, weights);
+    const double total = list.sum_weights(weights);
     const ThresholdCount<ComputeType> found = selector.find_threshold(list, total - p * total);
     return !found.has_all_ties() || found.value > top_k.value ? found : top_k;
   }
@@ -175,27 +175,6 @@ class FilteredRow {
   int64_t get_candidate_capacity(const Filters& filters, bool uses_cdf) const {
     if (uses_cdf || (filters.top_k == 0 && filters.top_p < 1)) return logits_.get_size();
     return std::clamp(filters.top_k * kSegmentSize, tree_.leaf_count, logits_.get_size());
-  }
-
-  template <class Weights>
-  TORCHEXT_INLINE static double sum_weights(const List& list, Weights weights) {
-    double total = 0;
-    for (int64_t segment = 0; segment < list.get_segment_count(); ++segment)
-      total += list.sum_segment(segment, [&](Vector x, int64_t) { return weights(x); });
-    return total;
-  }
-
-  // Selects the k largest values, not counting -inf.
-  ThresholdCount<ComputeType> select_largest(const ComputeType* values, int64_t size,
-                                             int64_t k) const {
-    const List list(values, size, -infinity<ComputeType>());
-    const auto count_one = [](Vector x) {
-      return select(x > -infinity<Vector>(), Vector(1), Vector(0));
-    };
-    const double count = sum_weights(list, count_one);
-    if (count < k) return {};
-    return WeightedSelect<ComputeType, decltype(count_one)>(count_one, lists_.buffers)
-        .find_threshold(list, count - k);
   }
 
   // Finds the maxima, and with needs_weights also the segments' weights while they are in cache.

@@ -56,6 +56,14 @@ class SegmentedRow {
     return horizontal_reduce(transform_reduce(segment, Vector(0), f, kAdd), kAdd).v[0];
   }
 
+  template <class Weights>
+  TORCHEXT_INLINE double sum_weights(Weights get_weights) const {
+    double total = 0;
+    for (int64_t segment = 0; segment < get_segment_count(); ++segment)
+      total += sum_segment(segment, [&](Vector x, int64_t) { return get_weights(x); });
+    return total;
+  }
+
   TORCHEXT_INLINE void prefetch(int64_t class_index, int64_t distance) const {
     torchext::prefetch(data_ + class_index, distance * sizeof(StorageType));
   }

@@ -1,5 +1,5 @@
-// Sampling from logits with a few classes. The exponentials and the order of the classes are
-// computed across rows, which leaves a few scalar steps for each row.
+// Sampling from logits with a few classes. The exponentials, the order of the classes and the
+// samples are computed across rows, which leaves each row's threshold to scalar code.
 #pragma once
 
 #include "cpu/sampling/cdf.h"
@@ -49,6 +49,11 @@ void sample_argmax(const LogitSamplingParams& params, ShortRows<ComputeType>& ro
   }
 }
 
+// Calls f(lane) for each set bit.
+TORCHEXT_INLINE void for_each_lane(uint64_t lanes, auto f) {
+  for (; lanes; lanes &= lanes - 1) f(std::countr_zero(lanes));
+}
+
 template <class ComputeType>
 class ShortRowSampler {
   using Rows = ShortRows<ComputeType>;
@@ -59,12 +64,19 @@ class ShortRowSampler {
   ShortRowSampler(const LogitSamplingParams& params, Rows& rows)
       : params_(params), class_count_(params.class_count), rows_(rows) {}
 
-  void sample_rows() {
+  // Bit i of `lanes` selects the row in lane i.
+  void sample_rows(uint64_t lanes) {
     rows_.load(params_.cap_and_mask.softcap);
     if (params_.cap_and_mask.bitmask.is_present()) apply_bitmask();
     rank_classes(read_filters());
+    for_each_lane(lanes, [&](int lane) { lanes ^= uint64_t{!find_threshold(lane)} << lane; });
+    if (params_.sample_count == 0) return;
+    apply_thresholds();
+    if (params_.draft.probs.is_present()) for_each_lane(lanes, [&](int i) { apply_draft(i); });
+    if (params_.sample_count <= std::min(rows_.get_size(), kMinGuidedSampleCount))
+      return sample_across_rows(lanes);
     Cdf cdf = make_workspace<Cdf>(WorkspaceKind::kTile, class_count_, params_.sample_count);
-    for (lane_ = 0; lane_ < rows_.get_size(); ++lane_) sample_row(cdf);
+    for_each_lane(lanes, [&](int lane) { sample_along_row(lane, cdf); });
   }
 
   // This and find_tie_end_index are for Filters::find_threshold.
@@ -126,11 +138,14 @@ class ShortRowSampler {
     }
   }
 
-  TORCHEXT_INLINE void sample_row(Cdf& cdf) {
-    const RowCoordinates row = rows_.get_coordinates(lane_);
-    if (!params_.check_distribution(row, maxima_[lane_]))
-      return params_.template store_invalid_row<ComputeType>(row);
-    last_rank_ = 0;
+  // Returns whether the row can be sampled.
+  TORCHEXT_INLINE bool find_threshold(int lane) {
+    const RowCoordinates row = rows_.get_coordinates(lane);
+    if (!params_.check_distribution(row, maxima_[lane])) {
+      params_.template store_invalid_row<ComputeType>(row);
+      return false;
+    }
+    lane_ = lane, last_rank_ = 0;
     const auto threshold = filters_[lane_].find_threshold(*this, maxima_[lane_], class_count_);
     params_.store_threshold(row, threshold);
     for (int64_t rank = 0; rank < params_.support_size; ++rank) {
@@ -138,10 +153,66 @@ class ShortRowSampler {
       const bool is_kept = rank < class_count_ && threshold.supports(rows_.logits.at[c][lane_], c);
       params_.store_support(row, rank, is_kept ? c : -1);
     }
-    if (params_.sample_count == 0) return;
-    cdf.build([&](int64_t c) {
-      return threshold.selects(rows_.logits.at[c][lane_], c) * weights_.at[c][lane_];
-    });
+    thresholds_[lane] = threshold.value, tie_end_indices_[lane] = threshold.tie_end_index;
+    return true;
+  }
+
+  void apply_thresholds() {
+    const Vector threshold = Vector::load(thresholds_), tie_end = Vector::load(tie_end_indices_);
+    for (int c = 0; c < class_count_; ++c) {
+      const auto is_below =
+          is_below_threshold(rows_.logits.load(c), threshold, Vector(c) >= tie_end);
+      select(is_below, Vector(0), weights_.load(c)).store(weights_.at[c]);
+    }
+  }
+
+  // Leaves weights whose sample is the position's token: the accepted one alone, or the residual.
+  void apply_draft(int lane) {
+    const RowCoordinates row = rows_.get_coordinates(lane);
+    const DraftToken token = params_.draft.load_token(row, class_count_);
+    if (!token.has_prob()) return;
+    double total = 0;
+    for (int c = 0; c < class_count_; ++c) total += weights_.at[c][lane];
+    if (token.is_accepted(weights_.at[token.class_index][lane], total, params_.make_stream(row))) {
+      for (int c = 0; c < class_count_; ++c) weights_.at[c][lane] = c == token.class_index;
+      return;
+    }
+    const TensorRef& probs = params_.draft.probs;
+    ComputeType draft_probs[kMaxShortSamplerClassCount];
+    gather(probs, {probs.get_offset(row), probs.class_stride, class_count_}, draft_probs);
+    for (int c = 0; c < class_count_; ++c) {
+      ComputeType& weight = weights_.at[c][lane];
+      weight = compute_residual(weight, ComputeType(total * token.prob_scale), draft_probs[c]);
+    }
+  }
+
+  // This gives the samples of sample_along_row. The compiler vectorizes the loops over `size`.
+  void sample_across_rows(uint64_t lanes) const {
+    const int size = rows_.get_size();
+    RandomStreams<kLaneCount> streams;
+    for_each_lane(lanes,
+                  [&](int i) { streams.set(i, params_.make_stream(rows_.get_coordinates(i))); });
+    double totals[kLaneCount] = {};
+    for (int c = 0; c < class_count_; ++c) {
+      for (int i = 0; i < size; ++i) totals[i] += weights_.at[c][i];
+    }
+    for (int sample_index = 0; sample_index < params_.sample_count; ++sample_index) {
+      double targets[kLaneCount], sums[kLaneCount] = {}, indices[kLaneCount] = {};
+      streams.generate_uniforms(sample_index, size, targets);
+      for (int i = 0; i < size; ++i) targets[i] = Cdf::get_target(targets[i], totals[i]);
+      for (int c = 0; c < class_count_; ++c) {
+        for (int i = 0; i < size; ++i)
+          indices[i] += (sums[i] += weights_.at[c][i]) <= targets[i] ? 1.0 : 0.0;
+      }
+      for_each_lane(lanes, [&](int i) {
+        params_.store_sample(rows_.get_coordinates(i), sample_index, indices[i]);
+      });
+    }
+  }
+
+  void sample_along_row(int lane, Cdf& cdf) const {
+    const RowCoordinates row = rows_.get_coordinates(lane);
+    cdf.build([&](int64_t c) { return weights_.at[c][lane]; });
     cdf.sample(
         params_.sample_count, params_.make_stream(row), /*is_split=*/true,
         [&](int64_t sample_index, int64_t c) { params_.store_sample(row, sample_index, c); });
@@ -155,10 +226,28 @@ class ShortRowSampler {
   Rows& rows_;
   Filters filters_[kLaneCount];
   alignas(Vector) ComputeType temperatures_[kLaneCount], maxima_[kLaneCount];
+  alignas(Vector) ComputeType thresholds_[kLaneCount] = {}, tie_end_indices_[kLaneCount] = {};
   typename Rows::Tile weights_, order_;  // order_ has the class of each rank.
 
   // The current row, and the rank of the last class that top-k and top-p keep.
   int lane_, last_rank_;
 };
+
+// Samples each position of the requests that have accepted all their earlier draft tokens.
+template <class ComputeType>
+void verify_short_rows(const LogitSamplingParams& params, const ShortRows<ComputeType>& requests) {
+  uint64_t lanes = requests.get_lanes();
+  for (int64_t position = 0; lanes && position <= params.draft.length; ++position) {
+    ShortRows<ComputeType> rows(params, Draft::get_row(requests.get_coordinates(0), position));
+    ShortRowSampler(params, rows).sample_rows(lanes);
+    for_each_lane(lanes, [&](int lane) {
+      const RowCoordinates row = rows.get_coordinates(lane);
+      const int64_t token = params.load_draft_sample(row);
+      lanes ^= uint64_t((token < 0) | (token != params.draft.load_class_index(row))) << lane;
+    });
+  }
+  for (int lane = 0; lane < requests.get_size(); ++lane)
+    params.truncate_at_rejection(requests.get_coordinates(lane));
+}
 
 }  // namespace torchext

@@ -1,4 +1,4 @@
-// Many random numbers of one stream at once.
+// Many random numbers at once, of one stream or of several.
 #pragma once
 
 #include <bit>
@@ -24,10 +24,12 @@ struct PhiloxLanes {
     return {parts[0] + term, parts[1] + term};
   }
 
+  TORCHEXT_INLINE PhiloxLanes get_high_halves() const { return {parts[0] >> 32, parts[1] >> 32}; }
+
   TORCHEXT_INLINE friend Array<PhiloxLanes, 2> multiply_words(uint32_t a, const PhiloxLanes& b) {
-    const Part first = multiply_low_halves(a, b.parts[0]),
-               second = multiply_low_halves(a, b.parts[1]);
-    return {PhiloxLanes{first >> 32, second >> 32}, PhiloxLanes{first, second}};
+    const PhiloxLanes product{multiply_low_halves(a, b.parts[0]),
+                              multiply_low_halves(a, b.parts[1])};
+    return {product.get_high_halves(), product};
   }
 
   // For the portable form, GCC multiplies all 64 bits, which takes three times as long.
@@ -40,28 +42,59 @@ struct PhiloxLanes {
   }
 };
 
+TORCHEXT_INLINE PhiloxLanes broadcast_word(uint64_t word) {
+  return {PhiloxLanes::Part{} + word, PhiloxLanes::Part{} + word};
+}
+
+// RandomStream::get_uniform in each lane.
+TORCHEXT_INLINE void store_uniforms(PhiloxLanes key, PhiloxLanes row, PhiloxLanes offset,
+                                    PhiloxLanes sample_index, double* uniforms) {
+  PhiloxLanes words[] = {sample_index, row, offset, offset.get_high_halves()};
+  apply_philox_rounds(words, key, key.get_high_halves());
+  const auto high = std::bit_cast<Array<uint64_t, PhiloxLanes::kLaneCount>>(words[0]);
+  const auto low = std::bit_cast<Array<uint64_t, PhiloxLanes::kLaneCount>>(words[1]);
+  for (int lane = 0; lane < PhiloxLanes::kLaneCount; ++lane)
+    uniforms[lane] = RandomStream::to_uniform(high[lane], low[lane]);
+}
+
 // Sets uniforms[i] to random.get_uniform(begin + i), for i up to `count` rounded up to a multiple
 // of PhiloxLanes::kLaneCount.
 inline void generate_uniforms(RandomStream random, uint64_t begin, int count, double* uniforms) {
-  using Part = PhiloxLanes::Part;
-  const auto broadcast = [](uint64_t word) { return PhiloxLanes{Part{} + word, Part{} + word}; };
   for (int first = 0; first < count; first += PhiloxLanes::kLaneCount) {
     const uint64_t index = begin + first, key = random.get_key(index);
-    PhiloxLanes words[] = {broadcast(index), broadcast(random.row), broadcast(random.offset),
-                           broadcast(random.offset >> 32)};
+    PhiloxLanes indices = broadcast_word(index);
     for (int lane = 0; lane < PhiloxLanes::kLaneCount; ++lane)
-      words[0].parts[lane / PhiloxLanes::kPartLaneCount][lane % PhiloxLanes::kPartLaneCount] +=
-          lane;
-    apply_philox_rounds(words, broadcast(key), broadcast(key >> 32));
-    const auto high = std::bit_cast<Array<uint64_t, PhiloxLanes::kLaneCount>>(words[0]);
-    const auto low = std::bit_cast<Array<uint64_t, PhiloxLanes::kLaneCount>>(words[1]);
-    for (int lane = 0; lane < PhiloxLanes::kLaneCount; ++lane)
-      uniforms[first + lane] = RandomStream::to_uniform(high[lane], low[lane]);
+      indices.parts[lane / PhiloxLanes::kPartLaneCount][lane % PhiloxLanes::kPartLaneCount] += lane;
+    store_uniforms(broadcast_word(key), broadcast_word(random.row), broadcast_word(random.offset),
+                   indices, uniforms + first);
     // The key changes after 2**32 samples.
     if (random.get_key(index + PhiloxLanes::kLaneCount) == key) continue;
     for (int lane = 0; lane < PhiloxLanes::kLaneCount; ++lane)
       uniforms[first + lane] = random.get_uniform(index + lane);
   }
 }
+
+// The streams of several rows, for sample indices below 2**32.
+template <int kStreamCount>
+class RandomStreams {
+  static_assert(kStreamCount % PhiloxLanes::kLaneCount == 0);
+
+ public:
+  TORCHEXT_INLINE void set(int i, RandomStream random) {
+    keys_[i] = random.get_key(0), rows_[i] = random.row, offsets_[i] = random.offset;
+  }
+
+  // Sets uniforms[i] to get_uniform(sample_index) of stream i, with `count` rounded up as above.
+  void generate_uniforms(uint32_t sample_index, int count, double* uniforms) const {
+    for (int i = 0; i < count; i += PhiloxLanes::kLaneCount) {
+      store_uniforms(load_bytes<PhiloxLanes>(keys_ + i), load_bytes<PhiloxLanes>(rows_ + i),
+                     load_bytes<PhiloxLanes>(offsets_ + i), broadcast_word(sample_index),
+                     uniforms + i);
+    }
+  }
+
+ private:
+  uint64_t keys_[kStreamCount] = {}, rows_[kStreamCount] = {}, offsets_[kStreamCount] = {};
+};
 
 }  // namespace torchext

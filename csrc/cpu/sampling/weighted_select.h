@@ -154,4 +154,19 @@ class WeightedSelect {
   ThresholdCount<ComputeType> threshold_;
 };
 
+// Selects the k largest values, not counting -inf.
+template <class ComputeType>
+ThresholdCount<ComputeType> select_largest(const ComputeType* values, int64_t size, int64_t k,
+                                           ComputeType* const (&buffers)[2]) {
+  using Vector = Vec<ComputeType>;
+  const SegmentedRow<ComputeType, ComputeType> list(values, size, -infinity<ComputeType>());
+  const auto count_one = [](Vector x) {
+    return select(x > -infinity<Vector>(), Vector(1), Vector(0));
+  };
+  const double count = list.sum_weights(count_one);
+  if (count < k) return {};
+  return WeightedSelect<ComputeType, decltype(count_one)>(count_one, buffers)
+      .find_threshold(list, count - k);
+}
+
 }  // namespace torchext

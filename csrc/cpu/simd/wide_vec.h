@@ -82,6 +82,10 @@ struct WideVec {
     return map_parts<WideVec>(make_part, PartIndices{});
   }
 
+  TORCHEXT_INLINE static WideVec iota() {
+    return generate([](int p) { return Part::iota() + Part(p * Part::kLaneCount); });
+  }
+
   TORCHEXT_INLINE static WideVec load(const ComputeType* source) {
     return generate([&](int i) { return Part::load(source + i * Part::kLaneCount); });
   }

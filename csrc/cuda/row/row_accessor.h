@@ -40,6 +40,7 @@ class RowAccessor {
 
   TORCHEXT_INLINE bool is_ignored() const { return params_.label_count == 1 && label_ == kNoLabel; }
   TORCHEXT_INLINE ComputeType is_valid_row() const { return ComputeType(label_ != kNoLabel); }
+  TORCHEXT_INLINE static bool has_only_valid_labels() { return false; }
   TORCHEXT_INLINE ComputeType load_temperature() const {
     return ComputeType(params_.read_temperature(row_));
   }
