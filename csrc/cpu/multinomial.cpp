@@ -54,8 +54,19 @@ class WeightSampler {
     if (!(min_weight == 0 && total < infinity<double>()) && report_invalid_weight(row, weights))
       return;
     if (!params_.check_distribution(row, 0, total)) return;
-    const auto store_sample = [&](int64_t sample_index, int64_t class_index) {
-      params_.store_weighted_sample(row, sample_index, class_index, weights[class_index], total);
+    // With more samples than classes, each class's logarithm is computed once.
+    double* log_probs = nullptr;
+    if (params_.log_prob.is_present() && params_.sample_count > params_.class_count) {
+      log_probs = static_cast<double*>(
+          get_thread_workspace(WorkspaceKind::kTile, params_.class_count * sizeof(double)));
+      for (int64_t i = 0; i < params_.class_count; ++i)
+        log_probs[i] = params_.get_log_prob(weights[i], total);
+    }
+    const auto store_sample = [&](int64_t sample_index, int64_t index) {
+      if (!log_probs)
+        return params_.store_weighted_sample(row, sample_index, index, weights[index], total);
+      params_.store_sample(row, sample_index, index);
+      params_.store_log_prob(row, sample_index, log_probs[index]);
     };
     workspace_.cdf.sample(params_.sample_count, params_.make_generator_stream(row), is_split_,
                           store_sample);

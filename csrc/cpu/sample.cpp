@@ -38,10 +38,11 @@ class LogitSampler {
     const int64_t top_k = filtered_.get_filters().top_k;
     if (top_k == 1 && sample_count > 0) {
       params_.make_stream(row);  // It checks the row's offset.
-      for (int64_t i = 0; i < sample_count; ++i) store_sample(i, tie_end_index - 1);
+      const int64_t argmax = get_class_index(tie_end_index - 1);
+      for (int64_t i = 0; i < sample_count; ++i) params_.store_sample(row, i, argmax);
     } else if (top_k > 0 && sample_count >= kMinListedSampleCount &&
                Cdf::should_use_cdf(top_k, sample_count)) {
-      sample_from_list(row, top_k, store_sample);
+      sample_from_list(row, top_k, get_class_index);
     } else if (uses_cdf) {
       filtered_.build_cdf(cdf_);
       cdf_.sample(sample_count, params_.make_stream(row), is_split_, store_sample);
@@ -66,12 +67,13 @@ class LogitSampler {
 
   // Many samples come from a list of the classes that top-k kept. This and store_support take over
   // the workspace of the filters.
-  void sample_from_list(const RowCoordinates& row, int64_t capacity, auto store_sample) const {
+  void sample_from_list(const RowCoordinates& row, int64_t capacity, auto get_class_index) const {
     using Vector = Vec<ComputeType>;
     auto list = make_workspace<ClassList>(WorkspaceKind::kTile, capacity, params_.sample_count);
     int64_t count = 0;
     filtered_.for_each_supported_class([&](ComputeType logit, int64_t index) {
-      if (count < capacity) list.weights[count] = logit, list.indices[count++] = index;
+      if (count < capacity)
+        list.weights[count] = logit, list.indices[count++] = get_class_index(index);
     });
     (-infinity<Vector>()).store(list.weights + count);
     const ExpWeights<Vector> get_weights = filtered_.get_weights().exp_weights;
@@ -79,9 +81,10 @@ class LogitSampler {
       get_weights(Vector::load(list.weights + i)).store(list.weights + i);
     list.cdf.set_class_count(count);
     list.cdf.build([&](int64_t i) { return list.weights[i]; });
-    list.cdf.sample(
-        params_.sample_count, params_.make_stream(row), is_split_,
-        [&](int64_t sample_index, int64_t i) { store_sample(sample_index, list.indices[i]); });
+    list.cdf.sample(params_.sample_count, params_.make_stream(row), is_split_,
+                    [&](int64_t sample_index, int64_t i) {
+                      params_.store_sample(row, sample_index, list.indices[i]);
+                    });
   }
 
   void store_support(const RowCoordinates& row, auto get_class_index) const {

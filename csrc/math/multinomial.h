@@ -29,9 +29,17 @@ struct MultinomialParams : SamplingParams {
                                              int64_t class_index, double weight,
                                              double total_weight) const {
     store_sample(row, sample_index, class_index);
-    if (!log_prob.is_present()) return;
-    log_prob.store_float(log_prob.get_offset(row) + sample_index,
-                         minimum(log(weight / total_weight), 0.0));
+    if (log_prob.is_present())
+      store_log_prob(row, sample_index, get_log_prob(weight, total_weight));
+  }
+
+  TORCHEXT_INLINE static double get_log_prob(double weight, double total_weight) {
+    return weight < total_weight ? log(weight / total_weight) : 0;
+  }
+
+  TORCHEXT_INLINE void store_log_prob(const RowCoordinates& row, int64_t sample_index,
+                                      double value) const {
+    log_prob.store_float(log_prob.get_offset(row) + sample_index, value);
   }
 };
 

@@ -131,6 +131,16 @@ inline __m512i _mm512_maskz_loadu_epi8(__mmask64 mask, const void* source) {
       [&](int i) { return mask >> i & 1 ? static_cast<const uint8_t*>(source)[i] : 0; }));
 }
 
+inline void _mm512_mask_storeu_epi8(void* destination, __mmask64 mask, __m512i a) {
+  for (int i = 0; i < 64; ++i) {
+    if (mask >> i & 1) static_cast<uint8_t*>(destination)[i] = avx512::Uint8x64(a)[i];
+  }
+}
+
+inline void _mm256_mask_storeu_epi8(void* destination, __mmask32 mask, __m256i a) {
+  _mm512_mask_storeu_epi8(destination, mask, __m512i{a[0], a[1], a[2], a[3]});
+}
+
 // The upper lanes are undefined, so NaN exposes a use of them.
 inline __m512 _mm512_castps128_ps512(__m128 a) {
   return avx512::generate_lanes<__m512>([&](int i) { return i < 4 ? a[i] : NAN; });

@@ -107,6 +107,24 @@ def test_float32_logits(device, monkeypatch, hidden_size, class_count, dtype, ch
         assert_close(loss, reference.linear_cross_entropy(x, w, labels, **options))
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("row_count", "class_count"), [(1, 600), (40, 70), (3, 40000)])
+def test_16_bit_head_without_a_fast_matmul(device, monkeypatch, row_count, class_count, dtype):
+    monkeypatch.setattr(matmul, "has_fast_cpu_matmul", lambda _: False)
+    x, weight, bias, labels = make_linear_inputs((row_count,), 64, class_count, dtype)
+    rtol = 4 * RELATIVE_TOLERANCE[dtype]
+    (loss,) = assert_matches_reference(
+        "linear_cross_entropy", x, weight, labels, linear_bias=bias, rtol=rtol
+    )
+    x, weight, bias = (tensor.float() for tensor in (x, weight, bias))
+    with torch.autocast("cpu", dtype):
+        assert torchext.linear_cross_entropy(x, weight, labels, linear_bias=bias) == loss
+        with torch.no_grad():
+            actual = torchext.linear_cross_entropy(x, weight, labels, linear_bias=bias)
+    torch.testing.assert_close(actual, loss, rtol=rtol, atol=0)
+
+
 @pytest.mark.backends("cpu", "cuda")
 def test_float16_loss_scale_with_large_soft_labels_and_a_masked_nan(device):
     x, weight, _, _ = make_linear_inputs((6,), dtype=torch.float16)

@@ -75,6 +75,22 @@ def test_linear_log_prob_matches_the_reference(device, dtype, skip_ignored_rows,
     )
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_frozen_layer_reads_only_the_support(device, dtype):
+    x, weight, bias, _ = make_linear_inputs(class_count=900, dtype=dtype)
+    support, index = make_support((3, 7), 9, 899)
+    support, index = support + (support >= 0), index + 1
+    weight, options = weight.detach(), {"linear_bias": bias.detach(), "logit_scale": 0.7}
+    options |= {"support": support, "skip_ignored_rows": True}
+    rtol = 4 * RELATIVE_TOLERANCE[dtype]
+    assert_matches_reference("linear_log_prob", x, weight, index, rtol=rtol, **options)
+    gradients = [
+        torch.autograd.grad(torchext.linear_log_prob(x, w, index, **options).sum(), x)
+        for w in (weight, weight.index_fill(0, torch.tensor(0), nan))
+    ]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def test_bfloat16_weight_gradient_is_summed_in_float32(device):
     x, weight = torch.ones(3000, 8).bfloat16(), torch.zeros(200, 8).bfloat16().requires_grad_()
     support = torch.tensor([3, 5]).expand(3000, 2)

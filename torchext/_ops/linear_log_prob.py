@@ -25,7 +25,12 @@ from torchext._linear.kernel import (
     make_placeholder_rows,
 )
 from torchext._linear.support_logits import SUPPORT_LOGITS, SupportArguments
-from torchext._linear.unfused import compute_small_logits, is_small
+from torchext._linear.unfused import (
+    compute_small_logits,
+    compute_small_support_logits,
+    is_small,
+    is_small_support,
+)
 from torchext._ops.cross_entropy_operators import (
     CROSS_ENTROPY,
     CrossEntropyArguments,
@@ -221,8 +226,11 @@ def compute_log_prob_over_support(
     found = find_support(
         logits, support, flatten_index(logits, params.index, -1), params.ignore_index
     )
-    classes = found.classes.masked_fill(found.is_padding, -1)
-    logits = SUPPORT_LOGITS(SupportArguments(head, classes, skip_padding, chunk_size))
+    if not chunk_size and is_small_support(head, support):
+        logits = compute_small_support_logits(head, found.classes, found.is_padding)
+    else:
+        classes = found.classes.masked_fill(found.is_padding, -1)
+        logits = SUPPORT_LOGITS(SupportArguments(head, classes, skip_padding, chunk_size))
     return compute_from_support_logits(logits, params, found)
 
 

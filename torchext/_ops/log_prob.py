@@ -277,7 +277,7 @@ def _gather_classes(logits: Tensor, classes: Tensor) -> Tensor:
     """The gradient of a gather is contiguous, so this takes the dimensions in memory order."""
     if is_compiling() or logits.is_contiguous():
         return logits.gather(-1, classes)
-    order = sorted(range(logits.ndim), key=lambda dim: -logits.stride(dim))
+    order = sorted(range(logits.ndim), key=logits.stride().__getitem__, reverse=True)
     gathered = logits.permute(order).gather(order.index(logits.ndim - 1), classes.permute(order))
     return gathered.movedim(list(range(logits.ndim)), order)
 

@@ -92,12 +92,61 @@ TORCHEXT_INLINE void for_each_class(const StridedTile& tile, F f) {
       : run_loop(rows.stride, rows.count);
 }
 
+// Whether a tile's rows are adjacent, and too few to fill it.
+template <class ComputeType>
+bool is_partial(const StridedTile& tile) {
+  return tile.rows.stride == 1 && tile.rows.count < kStagedRowCount<ComputeType>;
+}
+
+// Calls f(offset, index in the buffer) for each class of the vector of rows from first_row on.
+template <class ComputeType, class F>
+TORCHEXT_INLINE void for_each_class_vector(const StridedTile& tile, int first_row, F f) {
+  const int64_t class_count = tile.class_count, stride = tile.class_stride;
+  for (int64_t c = 0; c < class_count; ++c)
+    f(c * stride + first_row, c * kStagedRowCount<ComputeType> + first_row);
+}
+
+template <class ComputeType, class StorageType>
+TORCHEXT_INLINE void read_partial_tile(const StorageType* source, const StridedTile& tile,
+                                       ComputeType* buffer) {
+  using Vector = Vec<ComputeType>;
+  for (int row = 0; row < kStagedRowCount<ComputeType>; row += Vector::kLaneCount) {
+    const auto fill = [&](auto load) {
+      for_each_class_vector<ComputeType>(
+          tile, row, [=](int64_t from, int64_t to) { load(from).store(buffer + to); });
+    };
+    const int count = tile.rows.count - row;
+    if (count >= Vector::kLaneCount) {
+      fill([=](int64_t from) { return load_vector<ComputeType>(source + from); });
+    } else if (count > 0) {
+      fill([=](int64_t from) { return load_partial(source + from, count, Vector(1)); });
+    } else {
+      fill([](int64_t) { return Vector(1); });
+    }
+  }
+}
+
+template <class ComputeType, class StorageType>
+TORCHEXT_INLINE void write_partial_tile(StorageType* destination, const StridedTile& tile,
+                                        const ComputeType* buffer) {
+  using Vector = Vec<ComputeType>;
+  for (int row = 0; row < tile.rows.count; row += Vector::kLaneCount) {
+    const int count = tile.rows.count - row;
+    for_each_class_vector<ComputeType>(tile, row, [=](int64_t to, int64_t from) {
+      const Vector x = Vector::load(buffer + from);
+      count < Vector::kLaneCount ? store_partial(destination + to, count, x)
+                                 : store_vector(destination + to, x);
+    });
+  }
+}
+
 template <class ComputeType, class StorageType>
 __attribute__((flatten)) void read_tile(const StorageType* source, const StridedTile& tile,
                                         ComputeType* buffer) {
   constexpr int kLaneCount = Vec<ComputeType>::kLaneCount;
   const StridedSpan rows = tile.rows;
   const int class_count = tile.class_count;
+  if (is_partial<ComputeType>(tile)) return read_partial_tile(source, tile, buffer);
   if (rows.count < kStagedRowCount<ComputeType>) {
     for (int c = 0; c < class_count; ++c)
       WideVec<ComputeType>(1).store(buffer + c * kStagedRowCount<ComputeType>);
@@ -133,6 +182,7 @@ __attribute__((flatten)) void write_tile(StorageType* destination, const Strided
                                          const ComputeType* buffer) {
   const StridedSpan rows = tile.rows;
   const int class_count = tile.class_count;
+  if (is_partial<ComputeType>(tile)) return write_partial_tile(destination, tile, buffer);
   if (!needs_transpose<ComputeType>(tile)) {
     for_each_class<ComputeType>(tile, [=](int64_t to, int64_t stride, int64_t count, int from) {
       write(destination + to, stride, count, buffer + from);

@@ -106,4 +106,21 @@ TORCHEXT_INLINE void store_vector(StorageType* destination, Vec<ComputeType> x) 
   }
 }
 
+// Stores the first `count` lanes, which are not all.
+template <class ComputeType, class StorageType>
+TORCHEXT_INLINE void store_partial(StorageType* destination, int count, Vec<ComputeType> x) {
+  StorageType elements[Vec<ComputeType>::kLaneCount];
+  store_vector(elements, x);
+#ifdef __AVX512F__
+  if constexpr (sizeof(elements) == 64) {
+    const uint64_t mask = (uint64_t{1} << count * sizeof(StorageType)) - 1;
+    return _mm512_mask_storeu_epi8(destination, mask, load_bytes<__m512i>(elements));
+  } else if constexpr (sizeof(elements) == 32) {
+    const uint32_t mask = (uint32_t{1} << count * sizeof(StorageType)) - 1;
+    return _mm256_mask_storeu_epi8(destination, mask, load_bytes<__m256i>(elements));
+  }
+#endif
+  for (int i = 0; i < count; ++i) destination[i] = elements[i];
+}
+
 }  // namespace torchext
